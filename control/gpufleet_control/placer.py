@@ -74,8 +74,7 @@ class Placer:
             return self.queue(change, run.wait.reason if run.wait else f"No capacity: {choices}.")
         placed = assign(rosters, run, spec, choices)
         self._promised |= needed_by(run)
-        known = {instance.id: instance for roster in rosters for instance in roster.declared}
-        instances = [known[job.instance_id or ""] for job in placed.jobs]
+        instances = [_instance(rosters, job.instance_id or "") for job in placed.jobs]
         rentals = [i for i, choice in zip(instances, choices, strict=True) if isinstance(choice, Rent)]
         offers = [offer for instance in rentals if instance.rental for offer in instance.rental.approved]
         # Should a place be taken first, another machine at the same price is within the plan.
@@ -167,6 +166,10 @@ class Placer:
 
     def market(self) -> Market:
         return self.listed().after_renting([i for roster in self.rosters.values() for i in roster.added])
+
+
+def _instance(rosters: Sequence[Roster], instance_id: str) -> InstanceRecord:
+    return next(seen.instance for roster in rosters if (seen := roster.hosts.sighting_of(instance_id)))
 
 
 def _in_pods(change: RunChange, chosen: Chosen | Unplaceable, default_image: str | None) -> RunChange:

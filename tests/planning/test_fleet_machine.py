@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from gpufleet.agent.protocol import Claim, HostStatus
 from gpufleet.planning.demand import Demand, Rent, Reuse
 from gpufleet.planning.fleet import FleetView, plan_fleet, with_policies
+from gpufleet.planning.host_index import find_host
 from gpufleet.planning.market import Market, find_offers, offers_for
-from gpufleet.planning.placement import find_host
 from gpufleet.planning.sighting import Sighting
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.spec.budget import Budget

@@ -126,8 +126,8 @@ def test_the_fleet_says_which_address_a_node_has():
     by_network = fleet(ssh_config={"hosts": ["host0"], "network": "10.1.0.0/16"})
     by_name = fleet(ssh_config={"hosts": [{"hostname": "host0", "internal_ip": "192.168.3.3"}]})
 
-    assert cluster_address(by_network.spec, host) == "10.1.0.9"
-    assert cluster_address(by_name.spec, host) == "192.168.3.3"
+    assert cluster_address(by_network, host) == "10.1.0.9"
+    assert cluster_address(by_name, host) == "192.168.3.3"
 
 
 def test_the_local_fleet_is_used_only_with_no_other_or_when_asked_for():

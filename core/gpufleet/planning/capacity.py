@@ -1,7 +1,8 @@
 """Which part of a machine a request for resources would take."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil
 from typing import Literal
 
@@ -23,6 +24,18 @@ class Misfit:
     reason: str
     busy: bool = False
     """It would fit if other jobs were out of the way."""
+
+
+@dataclass(frozen=True)
+class Portion:
+    """What a request would take of a machine, whoever else is on it."""
+
+    blocks: int = 0
+    gpu_count: int = 0
+    suitable: tuple[int, ...] = ()
+    """The positions of the GPUs that would do."""
+    spare_cpus: int = 0
+    whole_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,12 @@ class Capacity:
             return None
         sizes = (found.cpus, found.memory_gb, found.disk_gb, found.arch, tuple(found.gpus), instance.blocks)
         return cls("owned" if instance.target else "local", *sizes)
+
+    @cached_property
+    def model(self) -> Hashable:
+        """The same for machines that differ only in which GPUs they have, and so give the same portions."""
+        gpus = tuple((g.vendor, g.name, g.memory_gb, g.compute_capability, g.partition) for g in self.gpus)
+        return (self.kind, self.cpus, self.memory_gb, self.disk_gb, self.arch, gpus, self.blocks)
 
     @property
     def paid_for(self) -> bool:
@@ -89,26 +108,50 @@ def fit(
     resources: Resources, capacity: Capacity, claims: Collection[Claim] = (), *, whole_host: bool = False
 ) -> Claim | Misfit:
     """Return the smallest claim that meets the request beside the claims that others hold."""
+    return take(portion_of(resources, capacity, whole_host=whole_host), capacity, claims)
+
+
+def portion_of(resources: Resources, capacity: Capacity, *, whole_host: bool = False) -> Portion | Misfit:
     if whole_host:
-        # The nodes of a run use their hosts' own network, so two of them cannot share one.
         if capacity.kind == "local":
             return Misfit("is this machine, which cannot be a node of a cluster")
-        if any(claim.share for claim in claims):
-            return Misfit("is busy, and each node needs a whole host", busy=True)
-        claim = fit(resources, replace(capacity, blocks=1))
-        return claim if isinstance(claim, Misfit) else Claim(gpus=claim.gpus, share=1.0)
+        portion = portion_of(resources, replace(capacity, blocks=1))
+        if isinstance(portion, Misfit):
+            return portion
+        return replace(portion, blocks=capacity.block_count, spare_cpus=0, whole_host=True)
     problem = capacity.blocks_problem or _too_small(resources, capacity, 1.0)
     if problem:
         return Misfit(problem)
     if wants_gpu(resources):
-        return _fit_gpus(resources, capacity, claims)
+        return _portion_of_gpus(resources, capacity)
     if capacity.kind == "local":
-        return Claim()
+        return Portion()
     if capacity.gpus:
-        return _fit_spare_cpus(resources, capacity, claims)
+        return _portion_of_spare_cpus(resources, capacity)
     total = capacity.block_count
     blocks = next(n for n in range(1, total + 1) if not _too_small(resources, capacity, n / total))
-    return _too_large(resources, capacity, blocks / total) or _take_blocks(capacity, blocks, [], claims)
+    return _too_large(resources, capacity, blocks / total) or Portion(blocks)
+
+
+def take(portion: Portion | Misfit, capacity: Capacity, claims: Collection[Claim]) -> Claim | Misfit:
+    """Claim a portion from what others have left."""
+    if isinstance(portion, Misfit):
+        return portion
+    # The nodes of a run use their hosts' own network, so two of them cannot share one.
+    if portion.whole_host and any(claim.share for claim in claims):
+        return Misfit("is busy, and each node needs a whole host", busy=True)
+    if portion.spare_cpus:
+        spare = capacity.cpus - sum([claim.spare_cpus for claim in claims])
+        if portion.spare_cpus > spare:
+            return Misfit(f"is busy: {spare} of its {capacity.cpus} CPUs are free", busy=True)
+        return Claim(spare_cpus=portion.spare_cpus)
+    taken = set() if portion.whole_host else {gpu_id for claim in claims for gpu_id in claim.gpus}
+    free = [gpu_id for n in portion.suitable if (gpu_id := capacity.gpus[n].id) not in taken]
+    if len(free) < portion.gpu_count:
+        why = f"is busy: {len(free)} of its {len(portion.suitable)} suitable GPUs are free"
+        return Misfit(why, busy=True)
+    gpus = free[: portion.gpu_count]
+    return _take_blocks(capacity, portion.blocks, gpus, claims) if portion.blocks else Claim(gpus=gpus)
 
 
 def take_port(claim: Claim | Misfit, ports: Sequence[int], claims: Collection[Claim]) -> Claim | Misfit:
@@ -136,7 +179,7 @@ def whole_machine_problem(resources: Resources, shape: Shape) -> str | None:
     return too_large.reason if too_large else None
 
 
-def _fit_gpus(resources: Resources, capacity: Capacity, claims: Collection[Claim]) -> Claim | Misfit:
+def _portion_of_gpus(resources: Resources, capacity: Capacity) -> Portion | Misfit:
     assert resources.gpu is not None
     suitable = _suitable(resources, capacity)
     needed = _gpus_needed(resources, suitable)
@@ -156,32 +199,24 @@ def _fit_gpus(resources: Resources, capacity: Capacity, claims: Collection[Claim
         return Misfit(f"has {capacity.describe_gpus()}, in blocks of {per_block}: more than was asked for")
     elif too_large := _too_large(resources, capacity, blocks / total, suitable[:count]):
         return too_large
-    taken = {gpu_id for claim in claims for gpu_id in claim.gpus}
-    free = [gpu.id for gpu in suitable if gpu.id not in taken]
-    if len(free) < count:
-        return Misfit(f"is busy: {len(free)} of its {len(suitable)} suitable GPUs are free", busy=True)
-    if capacity.kind == "local":
-        return Claim(gpus=free[:count])
-    return _take_blocks(capacity, blocks, free[:count], claims)
+    ids = {gpu.id for gpu in suitable}
+    positions = tuple(n for n, gpu in enumerate(capacity.gpus) if gpu.id in ids)
+    return Portion(0 if capacity.kind == "local" else blocks, count, positions)
 
 
-def _fit_spare_cpus(resources: Resources, capacity: Capacity, claims: Collection[Claim]) -> Claim | Misfit:
+def _portion_of_spare_cpus(resources: Resources, capacity: Capacity) -> Portion | Misfit:
     if capacity.kind == "offer" and resources.gpu and resources.gpu.count.max == 0:
         return Misfit("has GPUs, and `gpu: 0` rents none")
     if capacity.kind == "offer" and (too_large := _too_large(resources, capacity, 1.0)):
         return too_large
-    wanted = min(resources.cpu.count.min or 1, capacity.cpus)
-    spare = capacity.cpus - sum(claim.spare_cpus for claim in claims)
-    if wanted > spare:
-        return Misfit(f"is busy: {spare} of its {capacity.cpus} CPUs are free", busy=True)
-    return Claim(spare_cpus=wanted)
+    return Portion(spare_cpus=min(resources.cpu.count.min or 1, capacity.cpus))
 
 
 def _take_blocks(
     capacity: Capacity, blocks: int, gpus: list[str], claims: Collection[Claim]
 ) -> Claim | Misfit:
     total = capacity.block_count
-    free = int((1 - sum(claim.share for claim in claims) + _ROUNDING) * total)
+    free = int((1 - sum([claim.share for claim in claims]) + _ROUNDING) * total)
     if blocks <= free:
         return Claim(gpus=gpus, share=blocks / total)
     if total == 1:

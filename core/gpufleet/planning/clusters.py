@@ -9,16 +9,15 @@ from functools import partial
 from gpufleet.planning.capacity import Capacity, Misfit, fit, wants_gpu
 from gpufleet.planning.demand import Demand, Rent, Reuse, Unplaceable
 from gpufleet.planning.descriptions import GPUS_UNUSED
-from gpufleet.planning.fleet import FleetView, rents, wanted_hosts
+from gpufleet.planning.fleet import FleetView, rents
+from gpufleet.planning.host_index import HostIndex, find_host
 from gpufleet.planning.market import Market, find_offers
 from gpufleet.planning.nodes import nodes_of
-from gpufleet.planning.placement import find_host
 from gpufleet.planning.sighting import Sighting
 from gpufleet.planning.volumes import unavailable
 from gpufleet.planning.wishes import tag_warnings
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
-from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.runs import JobSpec
 
 Choice = Reuse | Rent
@@ -41,7 +40,9 @@ def place_nodes(
     if obstacles := unavailable(demand.task, demand.volumes):
         return Unplaceable(obstacles)
     if len(nodes) == 1:
-        choice = _place_one(replace(demand, node=nodes[0].resources), fleets, market)
+        if nodes[0].resources is not demand.resources:
+            demand = replace(demand, node=nodes[0].resources)
+        choice = _place_one(demand, fleets, market)
         return choice if isinstance(choice, Unplaceable) else [choice]
     clusters = [fleet for fleet in fleets if fleet.spec.placement == "cluster"]
     if not clusters:
@@ -51,7 +52,7 @@ def place_nodes(
     outcomes = [_place_together(demand, fleet, market) for fleet in clusters]
     if possible := [outcome for outcome in outcomes if isinstance(outcome, list)]:
         return min(possible, key=_rent_of)
-    return Unplaceable([reason for o in outcomes if isinstance(o, Unplaceable) for reason in o.reasons])
+    return sum((outcome for outcome in outcomes if isinstance(outcome, Unplaceable)), Unplaceable([]))
 
 
 def rental_warnings(spec: JobSpec, choices: Sequence[Choice]) -> list[str]:
@@ -90,9 +91,9 @@ def renting_is_futile(
     return None
 
 
-def cluster_address(fleet: FleetSpec, instance: InstanceRecord) -> str | None:
+def cluster_address(fleet: FleetView, instance: InstanceRecord) -> str | None:
     """Return the address that a fleet's `internal_ip` or `network` gives a host."""
-    ssh = fleet.ssh_config
+    ssh = fleet.spec.ssh_config
     if ssh is None:
         return instance.rental.private_ip if instance.rental else None
     if ssh.network and instance.inventory:
@@ -100,8 +101,7 @@ def cluster_address(fleet: FleetSpec, instance: InstanceRecord) -> str | None:
         return next(
             (ip for ip in instance.inventory.internal_ips if ipaddress.ip_address(ip) in network), None
         )
-    hosts = zip(ssh.hosts, wanted_hosts(fleet), strict=True)
-    return next((host.internal_ip for host, wanted in hosts if wanted.target == instance.target), None)
+    return fleet.internal_ips.get(instance.target) if fleet.internal_ips else None
 
 
 def _place_one(
@@ -146,27 +146,25 @@ def _rent_of(choices: Sequence[Choice]) -> float:
 def _place_in_cluster(
     demand: Demand, fleet: FleetView, market: Callable[[], Market] | None
 ) -> list[Choice] | Unplaceable:
-    nodes = nodes_of(demand.task)
-    reasons = [why for s in fleet.sightings if (why := _address_problem(fleet.spec, s.instance))]
-    free = [s for s in fleet.sightings if not _address_problem(fleet.spec, s.instance)]
+    nodes, hosts = nodes_of(demand.task), HostIndex.of(fleet)
+    unconnected = {s.instance.id: why for s in hosts if (why := _address_problem(fleet, s.instance))}
+    barred = set(unconnected)
     choices: dict[int, Choice] = {}
     demands = [replace(demand, node=node.resources, whole_host=True) for node in nodes]
-    options = {
-        node.group: sum(isinstance(find_host(one, [replace(fleet, sightings=[s])]), Reuse) for s in free)
-        for node, one in {node.group: (node, one) for node, one in zip(nodes, demands, strict=True)}.values()
-    }
+    groups = {node.group: one for node, one in zip(nodes, demands, strict=True)}
+    options = {group: len(groups) > 1 and hosts.count_fitting(one, barred) for group, one in groups.items()}
     # The hardest to please choose first, so that a modest node does not take the only large host.
     for rank in sorted(range(len(nodes)), key=lambda rank: options[nodes[rank].group]):
         one = demands[rank]
-        choice: Choice | Unplaceable = find_host(one, [replace(fleet, sightings=free)])
+        choice: Choice | Unplaceable = hosts.find(one, barred)
         if isinstance(choice, Unplaceable) and market and rents(fleet.spec):
             rent = _rent_one_more(one, fleet, market, [c for c in choices.values() if isinstance(c, Rent)])
             choice = rent if isinstance(rent, Rent) else choice + rent
         if isinstance(choice, Unplaceable):
             shortfall = f"fleet {fleet.name} has a place for only {len(choices)} of the {len(nodes)} nodes"
-            return Unplaceable([*reasons, *choice.reasons, shortfall])
+            return Unplaceable(list(unconnected.values())) + choice + Unplaceable([shortfall])
         if isinstance(choice, Reuse):
-            free = [sighting for sighting in free if sighting is not choice.sighting]
+            barred.add(choice.sighting.instance.id)
         choices[rank] = choice
     return [choices[rank] for rank in range(len(nodes))]
 
@@ -179,11 +177,11 @@ def _rent_one_more(
     return find_offers(demand, [fleet], lambda: market().after_taking([r.offers[0] for r in rented], fleet))
 
 
-def _address_problem(fleet: FleetSpec, instance: InstanceRecord) -> str | None:
+def _address_problem(fleet: FleetView, instance: InstanceRecord) -> str | None:
     if instance.inventory is None or cluster_address(fleet, instance):
         return None
-    if fleet.ssh_config and fleet.ssh_config.network:
-        return f"{instance.name} has no address in {fleet.ssh_config.network}"
+    if (ssh := fleet.spec.ssh_config) and ssh.network:
+        return f"{instance.name} has no address in {ssh.network}"
     return (
         None
         if instance.inventory.internal_ips

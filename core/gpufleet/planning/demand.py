@@ -14,7 +14,7 @@ from gpufleet.records.instance import LOCAL
 from gpufleet.spec.resources import Resources
 from gpufleet.spec.runs import JobSpec
 
-_REASONS_SHOWN = 8
+REASONS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,16 @@ class Unplaceable:
     reasons: list[str]
     hopeless: bool = False
     """No amount of waiting can help."""
+    untold: int = 0
+    """How many more reasons there are, which would not be shown."""
 
     def __add__(self, other: "Unplaceable") -> "Unplaceable":
-        return Unplaceable([*self.reasons, *other.reasons])
+        return Unplaceable([*self.reasons, *other.reasons], untold=self.untold + other.untold)
 
     def __str__(self) -> str:
-        hidden = len(self.reasons) - _REASONS_SHOWN
+        hidden = len(self.reasons) + self.untold - REASONS_SHOWN
         # The fleets' reasons come last, and matter most.
-        shown = self.reasons[-_REASONS_SHOWN:] + ([f"and {hidden} more"] if hidden > 0 else [])
+        shown = self.reasons[-REASONS_SHOWN:] + ([f"and {hidden} more"] if hidden > 0 else [])
         return "; ".join(reason.removesuffix(".") for reason in shown) or "its fleets have no host"
 
 

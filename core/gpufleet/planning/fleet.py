@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Literal
 
 from gpufleet.hosts.target import SshTarget
@@ -42,6 +43,13 @@ class FleetView:
         """How many more machines it may rent, if there is a limit. One counts until it is confirmed gone."""
         most = self.spec.nodes.max if self.spec.nodes else 0
         return None if most is None else max(0, most - sum(not s.gone for s in self.sightings))
+
+    @cached_property
+    def internal_ips(self) -> dict[SshTarget | None, str]:
+        """The addresses that its file gives to hosts."""
+        ssh = self.spec.ssh_config
+        hosts = zip(ssh.hosts, wanted_hosts(self.spec), strict=True) if ssh else ()
+        return {wanted.target: host.internal_ip for host, wanted in hosts if host.internal_ip}
 
 
 @dataclass(frozen=True)

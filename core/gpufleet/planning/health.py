@@ -3,19 +3,20 @@
 from collections.abc import Collection
 
 from gpufleet.agent.protocol import Claim
-from gpufleet.planning.capacity import Capacity, Misfit, fit, wants_gpu
+from gpufleet.planning.capacity import Capacity, Misfit, Portion, take
 from gpufleet.planning.sighting import Sighting
-from gpufleet.spec.resources import Resources
 
 
-def fit_on_healthy(
-    resources: Resources, capacity: Capacity, others: Collection[Claim], seen: Sighting, *, whole_host: bool
+def take_healthy(
+    portion: Portion | Misfit, capacity: Capacity, others: Collection[Claim], seen: Sighting
 ) -> Claim | Misfit:
-    claim, faulty = fit(resources, capacity, others, whole_host=whole_host), seen.gpu_faults.keys()
-    if isinstance(claim, Claim) and not faulty.isdisjoint(claim.gpus):
-        claim = fit(resources, capacity, [*others, Claim(gpus=list(faulty))], whole_host=whole_host)
+    claim = take(portion, capacity, others)
+    if isinstance(portion, Misfit) or not (portion.gpu_count and (faulty := seen.gpu_faults.keys())):
+        return claim
+    if isinstance(claim, Misfit):
+        return Misfit(f"{claim.reason}, and {seen.gpu_problem}", busy=True)
+    if not faulty.isdisjoint(claim.gpus):
+        claim = take(portion, capacity, [*others, Claim(gpus=list(faulty))])
         if isinstance(claim, Misfit) or not faulty.isdisjoint(claim.gpus):
             return Misfit(f"has too few healthy GPUs free: {seen.gpu_problem}")
-    if isinstance(claim, Misfit) and claim.busy and faulty and wants_gpu(resources):
-        return Misfit(f"{claim.reason}, and {seen.gpu_problem}", busy=True)
     return claim

@@ -1,12 +1,11 @@
-"""Which of the hosts that exist, or are on their way, a job goes to."""
+"""Whether a job fits a host that exists, or is on its way, and which such hosts it prefers."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 
 from gpufleet.agent.protocol import Claim
-from gpufleet.planning.capacity import Capacity, Misfit, take_port, wants_gpu
-from gpufleet.planning.demand import Demand, Reuse, Unplaceable, default_image_problem
-from gpufleet.planning.fleet import FleetView
-from gpufleet.planning.health import fit_on_healthy
+from gpufleet.planning.capacity import Capacity, Misfit, Portion, portion_of, take_port
+from gpufleet.planning.demand import Demand, default_image_problem
+from gpufleet.planning.health import take_healthy
 from gpufleet.planning.launch import image_for
 from gpufleet.planning.offers import filter_problem
 from gpufleet.planning.privileges import reach_on
@@ -17,37 +16,74 @@ from gpufleet.records.instance import LOCAL, InstanceRecord
 from gpufleet.spec.placement import InstanceSelector
 from gpufleet.spec.runs import JobSpec
 
+Preference = tuple[bool, bool, bool, float, float, int]
 
-def find_host(demand: Demand, fleets: Sequence[FleetView]) -> Reuse | Unplaceable:
-    """Choose among the instances that exist or are on their way."""
-    sightings = [sighting for fleet in fleets for sighting in fleet.sightings]
-    reasons = {}
-    # Fitting costs far more than ranking, so it stops at the best host that fits.
-    for position, sighting in sorted(enumerate(sightings), key=lambda pair: _preference(demand, pair[1])):
-        claim = _claim_on(demand, sighting)
-        if not isinstance(claim, Misfit):
-            return Reuse(sighting, claim)
-        reasons[position] = f"{sighting.instance.name} {claim.reason}"
-    return Unplaceable([reasons[position] for position in sorted(reasons)])
+# The harmless keys are what is listed, so that a new key tells runs apart until somebody has thought about it.
+_NO_BEARING_ON_HOST = frozenset({"name", "commands", "env", "priority", "files", "repos", "outputs", "tags"})
 
 
-def _claim_on(demand: Demand, sighting: Sighting) -> Claim | Misfit:
-    capacity = Capacity.of_instance(sighting.instance)
-    problem = _selection_problem(demand.task, sighting.instance) or _availability_problem(sighting)
-    region = sighting.instance.offer.region if sighting.instance.offer else ""
-    backend, rental = sighting.instance.backend, sighting.instance.rental
-    zonal = bool(rental and rental.wishes.zones)
-    if problem := problem or location_problem(demand.task, demand.volumes, backend, region, zonal=zonal):
-        return Misfit(problem)
+class Fitter:
+    """Tries one demand on hosts, and works out its portion once for each model of machine."""
+
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        self._portions: dict[Hashable, Portion | Misfit] = {}
+
+    def claim_on(self, sighting: Sighting, capacity: Capacity | None) -> Claim | Misfit:
+        """More claims on a host never turn a misfit into a fit, which `HostIndex` relies on."""
+        demand, instance = self._demand, sighting.instance
+        problem = _selection_problem(demand.task, instance) or _availability_problem(sighting)
+        if problem := problem or _volume_problem(demand, instance):
+            return Misfit(problem)
+        if capacity is None:
+            # Only a preview gets here, as it does not log in to new hosts. It assumes the best.
+            return Claim()
+        others = [claim for job_id, claim in sighting.claims.items() if job_id not in demand.displaces]
+        claim = take_healthy(self._portion(capacity), capacity, others, sighting)
+        if isinstance(claim, Misfit):
+            return claim
+        problem = _runtime_problem(demand, instance, capacity, claim)
+        return Misfit(problem) if problem else _with_port(demand, instance, claim, others)
+
+    def _portion(self, capacity: Capacity) -> Portion | Misfit:
+        if (portion := self._portions.get(capacity.model)) is None:
+            portion = portion_of(self._demand.resources, capacity, whole_host=self._demand.whole_host)
+            self._portions[capacity.model] = portion
+        return portion
+
+
+def shape_of(demand: Demand) -> Hashable:
+    """The same for demands that every host answers alike, if they displace the same jobs."""
+    task = demand.task
+    return (
+        # Not JSON, which cannot hold a path that is not valid Unicode.
+        repr(task.model_dump(include=task.model_fields_set - _NO_BEARING_ON_HOST, exclude_unset=True)),
+        demand.node and repr(demand.node.model_dump(exclude_unset=True)),
+        possible_ports(task),
+        repr(demand.volumes),
+        demand.has_own_default_image,
+        demand.whole_host,
+        demand.host_network,
+    )
+
+
+def preference(sighting: Sighting, capacity: Capacity | None, *, for_gpus: bool) -> Preference:
+    """The host with the least comes first."""
+    instance = sighting.instance
     if capacity is None:
-        # Only a preview gets here, as it does not log in to new hosts. It assumes the best.
-        return Claim()
-    others = [claim for job_id, claim in sighting.claims.items() if job_id not in demand.displaces]
-    claim = fit_on_healthy(demand.resources, capacity, others, sighting, whole_host=demand.whole_host)
-    if isinstance(claim, Misfit):
-        return claim
-    problem = _runtime_problem(demand, sighting.instance, capacity, claim)
-    return Misfit(problem) if problem else _with_port(demand, sighting.instance, claim, others)
+        return (True, True, True, 0, 0, instance.number)
+    squats = bool(capacity.gpus) and not for_gpus
+    # Fuller hosts come first, so that the others can go idle.
+    load = sum([claim.share for claim in sighting.claims.values()])
+    return (instance.phase != "ready", squats, capacity.paid_for, -load, instance.price, instance.number)
+
+
+def _volume_problem(demand: Demand, instance: InstanceRecord) -> str | None:
+    if not demand.task.volumes:
+        return None
+    region = instance.offer.region if instance.offer else ""
+    zonal = bool(instance.rental and instance.rental.wishes.zones)
+    return location_problem(demand.task, demand.volumes, instance.backend, region, zonal=zonal)
 
 
 def _with_port(demand: Demand, instance: InstanceRecord, claim: Claim, others: list[Claim]) -> Claim | Misfit:
@@ -118,14 +154,3 @@ def _runtime_problem(
     if capacity.kind == "local":
         return None
     return default_image_problem(demand, capacity, claim)
-
-
-def _preference(demand: Demand, sighting: Sighting) -> tuple[bool, bool, bool, float, float, int]:
-    instance = sighting.instance
-    capacity = Capacity.of_instance(instance)
-    if capacity is None:
-        return (True, True, True, 0, 0, instance.number)
-    squats = bool(capacity.gpus) and not wants_gpu(demand.resources)
-    # Fuller hosts come first, so that the others can go idle.
-    load = sum(claim.share for claim in sighting.claims.values())
-    return (instance.phase != "ready", squats, capacity.paid_for, -load, instance.price, instance.number)

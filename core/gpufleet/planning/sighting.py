@@ -30,8 +30,8 @@ class Sighting:
     @property
     def gpu_faults(self) -> dict[str, str]:
         """What is wrong with the instance's GPUs, by id. One that has left its inventory is not missed."""
-        gpus = self.instance.inventory.gpus if self.instance.inventory else []
         faults = self.status.gpu_faults if self.status else {}
+        gpus = self.instance.inventory.gpus if faults and self.instance.inventory else []
         return {gpu.id: faults[gpu.id] for gpu in gpus if gpu.id in faults}
 
     @property

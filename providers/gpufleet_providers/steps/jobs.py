@@ -8,8 +8,8 @@ from gpufleet.agent.protocol import Claim, JobStatus, Launch
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import HostError, HostRefused, Unreachable
 from gpufleet.planning.calling import proxy_ports
-from gpufleet.planning.capacity import Capacity, Misfit, take_port
-from gpufleet.planning.health import fit_on_healthy
+from gpufleet.planning.capacity import Capacity, Misfit, portion_of, take_port
+from gpufleet.planning.health import take_healthy
 from gpufleet.planning.launch import Surroundings, build_launch, image_for, job_address
 from gpufleet.planning.nodes import nodes_of
 from gpufleet.planning.services.replicas import host_ports, possible_ports
@@ -66,7 +66,7 @@ def hold(
     assert capacity is not None
     seen = Sighting(instance, utc_now(), agent.status())
     others = [claim for holder, claim in seen.claims.items() if holder != job_id]
-    claim = fit_on_healthy(resources, capacity, others, seen, whole_host=whole_host)
+    claim = take_healthy(portion_of(resources, capacity, whole_host=whole_host), capacity, others, seen)
     claim = take_port(claim, ports, others)
     if isinstance(claim, Misfit):
         raise HostRefused(f"{instance.name} {claim.reason}.", reason="no_room")

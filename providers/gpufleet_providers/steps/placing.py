@@ -39,7 +39,7 @@ def assign(rosters: Sequence[Roster], run: RunRecord, spec: JobSpec, choices: Se
     for job, node, choice in zip(run.jobs, nodes_of(spec), choices, strict=True):
         roster = _roster_of(rosters, choice)
         if isinstance(choice, Reuse):
-            roster.count_on(choice, job.id)
+            roster.hosts.count_on(choice, job.id)
             instance = choice.sighting.instance
             claim = choice.claim if instance.phase == "ready" else None
         else:
@@ -52,7 +52,7 @@ def assign(rosters: Sequence[Roster], run: RunRecord, spec: JobSpec, choices: Se
                 ports=host_ports(run, spec),
             )
             instance, claim = roster.rent(shortlist(choice.offers, run.offer_count), expected, spec), None
-        jobs.append(job.placed_on(instance, claim, cluster_address(roster.view.spec, instance)))
+        jobs.append(job.placed_on(instance, claim, cluster_address(roster.view, instance)))
     return run.but(jobs=jobs)
 
 

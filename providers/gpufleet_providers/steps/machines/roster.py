@@ -16,6 +16,7 @@ from gpufleet.offers import Offer
 from gpufleet.planning.capacity import Capacity, fit, take_port
 from gpufleet.planning.demand import Rent, Reuse, Unplaceable
 from gpufleet.planning.fleet import FleetPlan, FleetView, local_fleet, plan_fleet, with_policies
+from gpufleet.planning.host_index import HostIndex
 from gpufleet.planning.market import Market, offers_for
 from gpufleet.planning.offers import APPROVED_OFFERS, shortlist
 from gpufleet.planning.sighting import Sighting
@@ -39,7 +40,7 @@ class Roster:
     def __init__(self, context: Context, view: FleetView, *, preview: bool) -> None:
         self._context = context
         self._preview = preview
-        self.view = view
+        self._start_from(view)
         self.dropped: list[tuple[Sighting, str]] = []
         self.added: list[InstanceRecord] = []
         self._next_number = max(
@@ -83,7 +84,7 @@ class Roster:
         plan = plan_fleet(self.view, utc_now(), to_target=to_target)
         self.dropped = plan.dropped
         stayed = [] if self._preview else self._enact(plan)
-        self.view = replace(self.view, sightings=[*plan.kept, *stayed])
+        self._start_from(replace(self.view, sightings=[*plan.kept, *stayed]))
         for host in plan.new_hosts:
             self._add(self._new_record(target=host.target, blocks=host.blocks))
         for _ in range(plan.rentals if may_rent else 0):
@@ -119,16 +120,12 @@ class Roster:
 
     def look_at_new_hosts(self) -> None:
         """Learn the hardware of hosts that are about to join. A preview leaves them untouched."""
-        unseen = [
-            s for s in self.view.sightings if s.unexplored and not (self._preview and s.instance.target)
-        ]
-        with _context_for(self._context, self._preview) as context, ThreadPoolExecutor(32) as pool:
-            for sighting in pool.map(lambda s: _first_look(context, s), unseen):
-                self._revise(sighting)
-
-    def count_on(self, reuse: Reuse, job_id: str) -> None:
-        """Keep later placements in the same plan off a job's place."""
-        self._revise(replace(reuse.sighting, planned={**reuse.sighting.planned, job_id: reuse.claim}))
+        unseen = [s for s in self._newcomers if s.unexplored and not (self._preview and s.instance.target)]
+        self._newcomers.clear()
+        if unseen:
+            with _context_for(self._context, self._preview) as context, ThreadPoolExecutor(32) as pool:
+                for sighting in pool.map(lambda s: _first_look(context, s), unseen):
+                    self.hosts.revise(sighting)
 
     def hold(self, reuse: Reuse, job_id: str, replaces: str | None) -> bool:
         """Hold a place on a ready host. If the host says no, or nothing, look at it again."""
@@ -137,7 +134,7 @@ class Roster:
             try:
                 self._context.agent(instance).reserve(job_id, reuse.claim, RESERVATION_SECONDS, replaces)
             except HostError:
-                self._revise(sight(self._context, instance))
+                self.hosts.revise(sight(self._context, instance))
                 return False
         return True
 
@@ -145,6 +142,11 @@ class Roster:
         if reuse.sighting.instance.phase == "ready":
             with suppress(HostError):
                 self._context.agent(reuse.sighting.instance).release(job_id)
+
+    def _start_from(self, view: FleetView) -> None:
+        self.hosts = HostIndex(view.sightings)
+        self.view = replace(view, sightings=self.hosts)
+        self._newcomers: list[Sighting] = list(self.hosts)
 
     def _enact(self, plan: FleetPlan) -> list[Sighting]:
         """Store what was seen and planned, and delete what is due. Returns the machines that remain anyway."""
@@ -183,11 +185,8 @@ class Roster:
         self._next_number += 1
         self.added.append(record)
         sighting = Sighting(record, utc_now(), planned=planned or {})
-        self.view = replace(self.view, sightings=[*self.view.sightings, sighting])
-
-    def _revise(self, sighting: Sighting) -> None:
-        sightings = [sighting if s.instance.id == sighting.instance.id else s for s in self.view.sightings]
-        self.view = replace(self.view, sightings=sightings)
+        self.hosts.add(sighting)
+        self._newcomers.append(sighting)
 
 
 @contextmanager
