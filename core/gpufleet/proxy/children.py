@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import socket
 import sys
 import time
 from contextlib import asynccontextmanager, suppress
@@ -12,8 +13,10 @@ from typing import Any, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 
 from .table import ProxyError
 
-# The whole group ends when the program does, or when this process's end of the pipe closes.
-_LIFELINE = '{ "$@"; kill -KILL 0; } </dev/null & read -r _; kill -KILL 0'
+# The whole group ends when the program does, or when this process's end of the lifeline closes.
+_LIFELINE = (
+    'exec 3<&0 </dev/null; { read -r _ <&3; kill -KILL 0; } >/dev/null & exec 3<&-; "$@"; kill -KILL 0'
+)
 # ssh runs proxy commands with $SHELL, and nobody is there to type a passphrase.
 _UNATTENDED = {"SHELL": "/bin/sh", "SSH_ASKPASS_REQUIRE": "never"}
 _FIRST_PAUSE_SECONDS = 0.1
@@ -31,22 +34,29 @@ def log(text: str) -> None:
 async def running(
     argv: Sequence[str], env: Mapping[str, str] | None = None, **options: Any
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    child = await asyncio.create_subprocess_exec(
-        *("/bin/sh", "-c", _LIFELINE, "gpufleet-proxy", *argv),
-        stdin=asyncio.subprocess.PIPE,
-        env={**os.environ, **_UNATTENDED} if env is None else env,
-        start_new_session=True,
-        **options,
-    )
-    try:
-        yield child
-    finally:
-        assert child.stdin is not None
-        child.stdin.close()
-        await child.wait()
-        # If the shell itself was killed, the program is still there: a Caddy would go on serving by old rules.
-        with suppress(OSError):
-            os.killpg(child.pid, signal.SIGKILL)
+    """Either of the two shells may be killed. One is the child, and the other holds the lifeline."""
+    loop, (lifeline, its_end) = asyncio.get_event_loop(), socket.socketpair()
+
+    def kill_group() -> None:
+        if loop.remove_reader(lifeline):  # Only once, as the group's number is then free for others.
+            with suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+    with lifeline:
+        with its_end:
+            child = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _LIFELINE, "gpufleet-proxy", *argv),
+                stdin=its_end.fileno(),
+                env={**os.environ, **_UNATTENDED} if env is None else env,
+                start_new_session=True,
+                **options,
+            )
+        loop.add_reader(lifeline, kill_group)
+        try:
+            yield child
+        finally:
+            kill_group()
+            await child.wait()
 
 
 async def run(argv: Sequence[str]) -> None:
