@@ -130,6 +130,29 @@ def test_every_help_has_an_example_of_its_own_command_that_parses():
     assert {path: problem for path, problem in problems.items() if problem} == {}
 
 
+@pytest.mark.parametrize(
+    ("command", "other", "flags"),
+    [
+        ("apply", "preview", ["--yes", "--detach", "--wait", "--allow-downtime", "--host=::1"]),
+        ("preview", "apply", ["--json", "--format=json", "--detailed-exitcode", "--refresh"]),
+    ],
+)
+def test_apply_and_preview_list_only_their_own_options_and_parse_each_others(command, other, flags):
+    contexts = (COMMANDS[f"gpufleet {name}"].make_context(name, []) for name in (command, other))
+    own, others = (context.get_help() for context in contexts)
+
+    for name in (flag.partition("=")[0] for flag in flags):
+        assert (f" {name} " in own, f" {name} " in others) == (True, False), name
+    assert usage_problem(f"gpufleet {other} {' '.join(flags)}") is None
+
+
+def test_the_reference_of_services_leaves_out_the_outputs_that_they_refuse(tmp_path):
+    service = yaml.safe_dump({**SURROUNDINGS[1], "outputs": ["model"]})
+
+    assert yaml_problems(service, tmp_path / "service.yml")
+    assert ["| `outputs` |" in pages()[name] for name in ("task.md", "service.md")] == [True, False]
+
+
 def test_commands_in_the_manual_parse():
     lines = [
         (place, line)

@@ -1,11 +1,11 @@
-"""`apply` and `preview`, which take the same options."""
+"""`apply` and `preview`, which take the same options, so that one can stand in for the other."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 from typer import Option
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from gpufleet.errors import GpufleetError
 from gpufleet_cli import options as o
@@ -14,7 +14,20 @@ from gpufleet_cli.session import opened
 _DETAILED = "--detailed-exitcode"
 
 
-class _Preview(TyperCommand):
+class _Apply(TyperCommand):
+    unlisted: tuple[str, ...] = ("as_json", "form", "detailed_exitcode", "refresh")
+    """The other command's options."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for parameter in self.params:
+            if isinstance(parameter, TyperOption) and parameter.name in self.unlisted:
+                parameter.hidden = True
+
+
+class _Preview(_Apply):
+    unlisted = ("yes", "detach", "wait", "allow_downtime", "host")
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """A mistyped option exits with 2, which a pipeline must not take for "there are changes"."""
         detailed = _DETAILED in args
@@ -29,6 +42,7 @@ class _Preview(TyperCommand):
 def register(app: typer.Typer) -> None:
     app.command(
         "apply",
+        cls=_Apply,
         short_help="Create or update fleets, and start runs.",
         help="Show the plan and its price, ask, and carry it out. One run is followed to its end, and its exit "
         "code becomes this command's.",
@@ -59,18 +73,16 @@ def _apply_or_preview(
     ] = False,
     force: o.Force = False,
     verbose: o.Verbose = False,
-    as_json: Annotated[bool, Option("--json", help="With preview: print the plan as JSON.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
     form: Annotated[
-        o.PlanFormat, Option("--format", help="With preview: `markdown` is for a pull request.")
+        o.PlanFormat, Option("--format", help="`markdown` is for a pull request.")
     ] = o.PlanFormat.PLAIN,
     detailed_exitcode: Annotated[
         bool,
-        Option(
-            _DETAILED, help="With preview: exit with 0 for no change, 2 for changes or drift, 1 for errors."
-        ),
+        Option(_DETAILED, help="Exit with 0 for no change, 2 for changes or drift, 1 for errors."),
     ] = False,
     refresh: Annotated[
-        bool, Option("--refresh", help="With preview: show where clouds and hosts differ from the records.")
+        bool, Option("--refresh", help="Show where clouds and hosts differ from the records.")
     ] = False,
     prune: o.Prune = False,
     delete_volumes: o.DeleteVolumes = None,
