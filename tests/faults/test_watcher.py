@@ -10,11 +10,12 @@ import pytest
 from gpufleet.hosts.client import Unreachable
 from gpufleet.records.base import utc_now
 from gpufleet.records.fleet import FleetRecord
-from gpufleet.store.watcher import trouble_file, watcher_running
+from gpufleet.store.watcher import WATCHER_LOCK, ensure_watcher, trouble_file, watcher_running
 from gpufleet_control.watcher.loop import Watcher
 from gpufleet_providers.steps.machines.renting import NotRented
 from tests.fakes.hotaisle import Late
 from tests.faults.bench import CREATE, DELETE, HOUR
+from tests.installation import Installation
 from tests.user import eventually
 
 pytestmark = pytest.mark.slow
@@ -173,3 +174,25 @@ def test_it_starts_after_a_plain_pulumi_up_and_serves_that_stack_without_running
     user.up()
     assert b"gpufleet:Machine" not in state.read_bytes()
     assert len(cloud.history) == 1
+
+
+def test_after_an_upgrade_it_stays_until_new_code_has_started_and_is_waiting(bench, tmp_path, monkeypatch):
+    installation, store, user = Installation(tmp_path / "code", monkeypatch), bench.store, bench.user
+    bench.lease()
+    monkeypatch.setenv("GPUFLEET_WATCH", "1")
+    try:
+        ensure_watcher(store)
+        eventually(lambda: watcher_running(store))
+        (old,) = user.watchers()
+
+        installation.upgrade("raise ImportError('half installed')")
+        eventually(lambda: "half installed" in (store.folder / "watcher.log").read_text(), 20)
+        assert "has not taken over" in trouble_file(store).read_text()
+        assert store.own_locks.holder(WATCHER_LOCK).startswith(f"process {old.pid} ")
+
+        installation.upgrade()
+        eventually(lambda: not alive([old]))
+        eventually(lambda: watcher_running(store) and not trouble_file(store).exists())
+        assert installation.is_new(psutil.Process(int(store.own_locks.holder(WATCHER_LOCK).split()[1])))
+    finally:
+        user.log_off()

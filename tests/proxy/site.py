@@ -41,6 +41,10 @@ class Beacon:
             with suppress(OSError):
                 hearer.sendall(self._word)
 
+    def hush(self):
+        """Keep new hearers waiting for their first word, as a tunnel does while it is being opened."""
+        self._word = b""
+
     def close(self):
         for each in (self._listener, *self._hearers):
             with suppress(OSError):

@@ -4,14 +4,17 @@ import http.server
 import socket
 import socketserver
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from gpufleet.errors import GpufleetError
+from gpufleet.spec.traffic import RateLimit
 from gpufleet.store.tokens import AdminToken, new_token
 from gpufleet_providers.proxy.home import refresh, taken_over
+from tests.installation import Installation
 from tests.proxy.site import Site
 from tests.user import eventually
 
@@ -136,10 +139,10 @@ def test_it_recovers_from_kills_and_damage_keeps_its_port_and_leaves_with_the_la
     site.publish()
     url = site.folder.url()
 
-    for its_shell in (False, True):
+    for victim in range(3):
         (caddy,) = site.processes("caddy")
-        (caddy.parent().parent() if its_shell else caddy).kill()
-        eventually(lambda caddy=caddy: caddy not in site.processes("caddy"))
+        [caddy, *sorted(site.processes("sh"), key=lambda shell: shell.pid)][victim].kill()
+        eventually(lambda caddy=caddy: caddy not in site.processes("caddy"), 20)
         eventually(lambda: site.status("chat/") == 200)
 
     (proxy,) = site.processes("python")
@@ -231,3 +234,31 @@ def test_ports_do_not_collide_and_a_server_takes_over_and_leaves_without_a_loss(
         assert second.status("/api") == 204
     eventually(lambda: not second.processes())
     second.close()
+
+
+def test_after_an_upgrade_it_becomes_the_new_code_if_that_starts_and_loses_no_request(
+    site, tmp_path, monkeypatch
+):
+    installation = Installation(tmp_path / "code", monkeypatch)
+    replica = site.replica(site.service("chat"))
+    site.replica(site.service("limited", rate_limits=[RateLimit(rps=1000, burst=1000)]))
+    site.publish()
+    url, (proxy,) = site.folder.url(), site.processes("python")
+    replica.beacon.hush()
+
+    installation.upgrade("raise ImportError")
+    eventually(lambda: "does not start" in site.folder.log.read_text(), 20)
+    stream = site.open("chat/stream")
+    assert stream.readline() == b"data: a\n"
+
+    with site.under_load("chat/", 1) as straight, site.under_load("limited/", 1) as by_the_gate:
+        installation.upgrade()
+        eventually(lambda: "Making way" in site.folder.log.read_text())
+        time.sleep(1.5)  # Time enough to cut the stream, if it would.
+        assert rest_of(stream, replica) == b"\ndata: [DONE]\n\n"
+        eventually(lambda: installation.is_new(proxy), pause=0.02)
+        threading.Timer(2, replica.beacon.say, ["ready"]).start()
+        site.publish()  # It finds no proxy that answers, and the one that it starts must not get in.
+        assert site.status("chat/") == 200
+    assert {*straight, *by_the_gate} == {"a"}
+    assert (site.folder.url(), site.processes("caddy")[0].parent().parent()) == (url, proxy)

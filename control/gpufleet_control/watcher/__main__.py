@@ -6,6 +6,7 @@ from gpufleet.records.event import SYSTEM
 from gpufleet.startup import collect_less
 from gpufleet.store.background import log_line
 from gpufleet.store.project import Home, Store
+from gpufleet.upgrades import Upgrade
 from gpufleet_control.reconcile import converge
 from gpufleet_control.watcher.loop import HEAD_START, watch
 from gpufleet_providers.steps.context import Context
@@ -21,4 +22,4 @@ if sys.argv[2:]:
     for failure in failures:
         log_line(failure)
     sys.exit(bool(failures))
-watch(context)
+watch(context, Upgrade())

@@ -19,6 +19,7 @@ from gpufleet.hosts.client import HostError
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
+from gpufleet.upgrades import Upgrade
 from gpufleet_control.announcing import announce, note_budgets
 from gpufleet_control.presets.records import stop_abandoned_trials
 from gpufleet_control.reconcile import instances_to_watch, is_being_placed, needs_watching, pending_updates
@@ -40,14 +41,15 @@ _LONGEST_RETRY_SECONDS = 60.0
 _PASSES_AT_ONCE = 3
 
 
-def watch(context: Context) -> None:
+def watch(context: Context, upgrade: Upgrade | None = None) -> None:
+    """Only a watcher that is a process of its own can make way for an `upgrade`."""
     store = context.store
     # The check is repeated without the lock: whoever added work just then saw a watcher and started none.
     while store.is_current and _has_work(store):
         try:
             with in_office(store):
                 context.say("watching")
-                if not Watcher(context).run():
+                if not Watcher(context, upgrade=upgrade).run():
                     return
         except LockHeld:
             return
@@ -65,7 +67,9 @@ class _Chore:
 
 
 class Watcher:
-    def __init__(self, context: Context, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self, context: Context, clock: Callable[[], float] = time.time, upgrade: Upgrade | None = None
+    ) -> None:
         self._context = context
         self._store = context.store
         self._clock = clock
@@ -83,7 +87,7 @@ class Watcher:
         self._read_at = 0.0
         self._has_work = True
         self._looking_out = False
-        self._trouble = Trouble(context.store)
+        self._trouble = Trouble(context.store, upgrade)
         self._unreadable: list[str] = []
 
     def run(self) -> bool:

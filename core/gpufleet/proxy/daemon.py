@@ -41,10 +41,10 @@ class Occupied(ProxyError):
 
 
 @contextmanager
-def in_office(places: Places) -> Iterator[None]:
-    """Be the folder's only proxy, after one that is on its way out has gone."""
+def in_office(places: Places, held_lock: int | None = None) -> Iterator[int]:
+    """Be the folder's only proxy, after one that is on its way out has gone. Yields its lock's descriptor."""
     places.make()
-    with open(f"{places.state}/lock", "w") as lock:
+    with open(held_lock or f"{places.state}/lock", "w") as lock:
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while not _try_lock(lock.fileno()):
             if time.monotonic() > deadline:
@@ -52,7 +52,7 @@ def in_office(places: Places) -> Iterator[None]:
             time.sleep(0.05)
         places.make()  # The one before has removed it.
         try:
-            yield
+            yield lock.fileno()
         finally:
             shutil.rmtree(places.folder, ignore_errors=True)
 
@@ -65,8 +65,17 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def serve(places: Places, caddy: str, source: Source, listeners: Listeners | None = None) -> None:
-    """Call this while in office. The source is read every second, in a thread, and may raise ProxyError."""
+def serve(
+    places: Places,
+    caddy: str,
+    source: Source,
+    listeners: Listeners | None = None,
+    makes_way: Callable[[bool], bool] = lambda busy: False,
+) -> bool:
+    """Call this while in office. The source is read every second, in a thread, and may raise ProxyError.
+
+    So is `makes_way` asked, and told whether a request is in flight. Returns whether that is why it has ended.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (65536, 10240):  # Each stream takes a descriptor, in ssh too. macOS allows the lesser.
         with suppress(ValueError, OSError):
@@ -74,10 +83,10 @@ def serve(places: Places, caddy: str, source: Source, listeners: Listeners | Non
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
             break
 
-    async def start() -> None:
-        await _Daemon(places, Runtime(places, caddy, listeners or Listeners()), source).run()
+    async def start() -> bool:
+        return await _Daemon(places, Runtime(places, caddy, listeners or Listeners()), source).run(makes_way)
 
-    asyncio.run(start())
+    return asyncio.run(start())
 
 
 class _Daemon:
@@ -89,7 +98,7 @@ class _Daemon:
         self._done = asyncio.Event()
         self._trouble = ""
 
-    async def run(self) -> None:
+    async def run(self, makes_way: Callable[[bool], bool]) -> bool:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_event_loop().add_signal_handler(number, self._done.set)
         await self._runtime.open()
@@ -98,8 +107,14 @@ class _Daemon:
             # Without its socket nobody can reach it, and it would keep a successor from starting.
             while not self._done.is_set() and os.path.exists(self._places.control):
                 await self._tick()
+                if await asyncio.get_event_loop().run_in_executor(None, makes_way, self._runtime.busy):
+                    log("Making way for new code.")
+                    async with self._following:
+                        await self._runtime.drain()
+                    return not self._done.is_set()
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._done.wait(), TICK_SECONDS)
+            return False
         finally:
             self._done.set()
             control.close()

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Iterable
 
 from .caddy import Caddy
 from .children import end, persevere, run
-from .config import caddy_config
+from .config import bare_config, caddy_config
 from .directory import serve_directory
 from .gate import Gate
 from .messages import HEAD_BYTES
 from .pools import SETTLING_SECONDS, Pool
 from .sockets import BACKLOG, Listeners, Places, unix_listener
-from .table import Table
+from .table import ProxyError, Table
 from .tokens import Keyring
 
 _FIRST_WORD_SECONDS = 15.0
+_DRAIN_SECONDS = 30.0
 _LULL_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
 
 
 class Runtime:
     def __init__(self, places: Places, caddy: str, listeners: Listeners) -> None:
+        self.busy = False
+        """Whether a request was in flight when the traffic was last counted."""
         self._places = places
         self._listeners = listeners
         self._pools: dict[str, Pool] = {}
@@ -58,8 +62,10 @@ class Runtime:
         listeners = self._listeners.for_caddy([self._places.front, *table.listen, *table.listen_tls])
         uses_tcp = {key for key, pool in self._pools.items() if pool.uses_tcp}
         config = caddy_config(table, self._places, listeners, self._keyring.seen, uses_tcp)
-        # Until Caddy has a service's lane, the gate must not send requests there.
-        known = {service.key for service in self._gate.table.services}
+        if self._listeners.inherited and not self._caddy.config:
+            await self.settle()  # Or those who have waited would be told that there is no replica.
+        # Until Caddy has a service's lane, the gate must not send requests there. Its first has them all.
+        known = {service.key for service in (self._gate.table if self._caddy.config else table).services}
         self._gate.table = replace(table, services=[s for s in table.services if s.key in known])
         if config != self._caddy.config:
             await self._load(config)
@@ -81,7 +87,20 @@ class Runtime:
         by_address = await self._caddy.in_flight()
         for pool in self._pools.values():
             pool.sample(by_address)
+        self.busy = any(by_address.values()) or any(pool.held for pool in self._pools.values())
         return {key: pool.traffic(counted_at) for key, pool in self._pools.items()}
+
+    async def drain(self) -> None:
+        """Leave new callers in the port's queue, give those under way a while to finish, and end Caddy."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        with suppress(ProxyError):
+            await self._load(bare_config(self._places))
+            quiet_looks = 0  # A request is not counted between the gate and its replica.
+            while quiet_looks < 3 and time.monotonic() < deadline:
+                await asyncio.sleep(_LULL_SECONDS)
+                await self.traffic()
+                quiet_looks = 0 if self.busy else quiet_looks + 1
+        await self._caddy.close()
 
     async def close(self) -> None:
         for server in self._servers:

@@ -91,6 +91,8 @@ class Listeners:
         self._owned: dict[str, socket.socket] = {}
         self._left_to_caddy: set[str] = set()
         self._handed_over = False
+        self.inherited = False
+        """Callers may have been waiting since before this proxy started."""
 
     def own(self, address: str) -> str:
         """Listen at a path or at HOST:PORT, and return the address with its true port."""
@@ -103,6 +105,17 @@ class Listeners:
             descriptor = fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
         self._owned[address] = socket.socket(fileno=descriptor)
         return address
+
+    def inherit(self, descriptor: int) -> str:
+        """Take on the port of the proxy before, and return its address."""
+        listener = socket.socket(fileno=descriptor)
+        address = join_address(*listener.getsockname()[:2])
+        self._owned[address] = listener
+        self.inherited = self._handed_over = True
+        return address
+
+    def descriptor(self, address: str) -> int:
+        return self._owned[address].fileno()
 
     def hand_over(self) -> list[int]:
         """From now on Caddy opens further addresses itself, and so can close them too."""
