@@ -263,6 +263,7 @@ AMD = [
     for n in range(3)
 ]
 NVIDIA = [Gpu(f"GPU-{n}", "nvidia", "H100", 80) for n in range(2)]
+MIG = [Gpu("MIG-0", "nvidia", "H100", 40, partition="3g.40gb")]
 
 
 class TestHandingOut:
@@ -288,7 +289,8 @@ class TestHandingOut:
             (AMD[1:], AMD, "1,2", "0,1", None),
             (NVIDIA[1:], NVIDIA, None, None, "GPU-1"),
             (AMD[2:], AMD + NVIDIA, "2", "0", ""),
-            (NVIDIA, AMD + NVIDIA, "", "", "GPU-0,GPU-1"),
+            (NVIDIA, AMD + NVIDIA, "", "", "0,1"),
+            (MIG, MIG, None, None, "MIG-0"),
             ([], AMD, "", "", ""),
             ([], [], "", "", ""),
         ],

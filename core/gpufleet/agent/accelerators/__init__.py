@@ -57,11 +57,11 @@ def process_env(claimed: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, st
     """Return the variables that show a process only its own GPUs. None means: unset it."""
     env: dict[str, str | None] = {}
     for name, vendor in _VENDORS.items():
-        own = _made_by(name, claimed)
-        variables = vendor.visibility(own)
+        own, present = _made_by(name, claimed), _made_by(name, all_gpus)
+        variables = vendor.visibility(own, present)
         # Runtimes read each other's variables (HIP obeys CUDA's), so those of an absent vendor could
         # hide the job's own GPUs.
-        absent = claimed and not own and not _made_by(name, all_gpus)
+        absent = claimed and not own and not present
         env.update(dict.fromkeys(variables) if absent else variables)
     return env
 

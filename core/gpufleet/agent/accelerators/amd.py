@@ -39,7 +39,7 @@ def docker_access(gpus: Sequence[Gpu], root: Path) -> DockerAccess:
     return DockerAccess(devices, Probe(root).group_ids(devices), security_options=["seccomp=unconfined"])
 
 
-def visibility(gpus: Sequence[Gpu]) -> dict[str, str | None]:
+def visibility(gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | None]:
     return {
         "ROCR_VISIBLE_DEVICES": ",".join(gpu.selector or gpu.id for gpu in gpus),
         # HIP counts within what ROCR left. Ray refuses the variable above without this one.

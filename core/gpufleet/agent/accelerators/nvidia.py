@@ -51,8 +51,12 @@ def docker_access(gpus: Sequence[Gpu], root: Path) -> DockerAccess:
     return DockerAccess(nvidia_ids=[gpu.id for gpu in gpus])
 
 
-def visibility(gpus: Sequence[Gpu]) -> dict[str, str | None]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in gpus)}
+def visibility(gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | None]:
+    # Many releases of vLLM crash on a UUID here. But which card a number means depends on the job's own
+    # CUDA_DEVICE_ORDER, so numbers are safe only where every card is the job's.
+    numbered = len(gpus) == len(all_gpus) and not any(gpu.partition for gpu in gpus)
+    names = [str(index) if numbered else gpu.id for index, gpu in enumerate(gpus)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 def read(gpus: Sequence[Gpu], probe: Probe) -> dict[str, GpuReading]:

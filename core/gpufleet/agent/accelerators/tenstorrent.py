@@ -54,7 +54,7 @@ def docker_access(gpus: Sequence[Gpu], root: Path) -> DockerAccess:
     return DockerAccess(devices, probe.group_ids(devices), mounts=mounts)
 
 
-def visibility(gpus: Sequence[Gpu]) -> dict[str, str | None]:
+def visibility(gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | None]:
     return {"TT_VISIBLE_DEVICES": ",".join(_addresses(gpus))}
 
 

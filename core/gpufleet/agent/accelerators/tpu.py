@@ -57,7 +57,7 @@ def docker_access(gpus: Sequence[Gpu], root: Path) -> DockerAccess:
     return DockerAccess(env={"PJRT_DEVICE": "TPU"}, privileged=True)
 
 
-def visibility(gpus: Sequence[Gpu]) -> dict[str, str | None]:
+def visibility(gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | None]:
     return {"TPU_VISIBLE_CHIPS": None, "PJRT_DEVICE": "TPU"} if gpus else {"TPU_VISIBLE_CHIPS": ""}
 
 

@@ -44,8 +44,8 @@ class Vendor(Protocol):
     def docker_access(self, gpus: Sequence[Gpu], root: Path) -> DockerAccess:
         """Return what a container needs for these GPUs, of which there is at least one."""
 
-    def visibility(self, gpus: Sequence[Gpu]) -> dict[str, str | None]:
-        """Return the variables that hide all of the vendor's GPUs but these, which may be none."""
+    def visibility(self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | None]:
+        """Return the variables that hide the vendor's `all_gpus` but for `gpus`, which may be none."""
 
     def read(self, gpus: Sequence[Gpu], probe: Probe) -> dict[str, GpuReading]:
         """Return readings by id. What is left out is unknown. May raise ProbeError."""
