@@ -81,3 +81,13 @@ def test_a_job_that_is_planned_again_frees_what_it_had():
     index.count_on(small, "job")
 
     assert index.find(demand).claim.gpus == ["gpu1"]
+
+
+def test_replicas_whose_commands_let_them_move_get_a_port_where_others_were_refused():
+    def replica(command):
+        return Demand(task(type="service", port=80, commands=[command]), host_network=True)
+
+    index = HostIndex([seen(own_host(blocks="auto"), other=Claim(ports=[80]))])
+
+    assert "has a replica on port 80" in str(index.find(replica("serve")))
+    assert index.find(replica("serve $PORT")).claim.ports == [81]

@@ -95,11 +95,13 @@ def idle_seconds(fleet: Duration, run: Duration = None, *, rented_for_run: bool)
 
 
 def with_policies(
-    spec: FleetSpec, instances: Sequence[InstanceRecord], *, protected: bool = False
+    spec: FleetSpec, instances: Sequence[InstanceRecord], *, protected: bool = False, staying: int = 0
 ) -> list[InstanceRecord]:
-    """Give each of a fleet's instances, most worth keeping first, the policy that follows from the spec."""
+    """Give each of a fleet's instances, most worth keeping first, the policy that follows from the spec.
+
+    `staying` counts those that come before these, and stay.
+    """
     assert spec.nodes is not None
-    staying = 0
     result = []
     for instance in instances:
         outdated = instance.offer is None or fleet_offer_problem(spec, instance.offer) is not None

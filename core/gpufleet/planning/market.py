@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 
 from gpufleet.offers import Offer
 from gpufleet.planning.budget import budget_problem
@@ -31,15 +32,21 @@ class Market:
     """Why some backends could not be asked."""
     volumes: Sequence[VolumeRecord] = ()
     """They count towards the project's budget, and belong to no fleet."""
+    planned: Sequence[InstanceRecord] = ()
 
-    def after_renting(self, instances: Sequence[InstanceRecord]) -> "Market":
-        """Count planned machines against the budgets as if their first offer had been taken."""
+    @cached_property
+    def committed(self) -> list[InstanceRecord]:
+        """The rentals, and the planned machines as if their first offer had been taken."""
         ordered = [
             instance.with_rental(order=Order(offer=instance.offer, account="", placed_at=self.now))
-            for instance in instances
+            for instance in self.planned
             if instance.offer
         ]
-        return replace(self, rentals=[*self.rentals, *ordered])
+        return [*self.rentals, *ordered]
+
+    def after_renting(self, instances: Sequence[InstanceRecord]) -> "Market":
+        """Count planned machines against the budgets."""
+        return replace(self, planned=[*self.planned, *instances])
 
     def after_taking(self, taken: Sequence[Offer], fleet: FleetView) -> "Market":
         """Count offers that a run's other nodes will take against the stock and the budgets."""
@@ -151,7 +158,7 @@ def _cluster_members(fleet: FleetView, market: Market) -> list[InstanceRecord]:
     """Return a cluster's machines, with those that are only planned. Their orders name no account."""
     if fleet.spec.placement != "cluster":
         return []
-    planned = [i for i in market.rentals if i.fleet_key == fleet.key and i.order and not i.order.account]
+    planned = [i for i in market.committed if i.fleet_key == fleet.key and i.order and not i.order.account]
     return [*(sighting.instance for sighting in fleet.sightings if not sighting.gone), *planned]
 
 
@@ -164,9 +171,11 @@ def _for_cluster(offers: list[Offer], planned: set[tuple[str, str]]) -> list[Off
 def _money_problem(fleet: FleetView, market: Market, offer: Offer, ceiling: Ceiling | None) -> str | None:
     if ceiling and not ceiling.admits(offer):
         return "costs more than the plan that was approved"
-    own = [rental for rental in market.rentals if rental.fleet_key == fleet.key]
+    if not (market.budget or fleet.spec.budget):
+        return None
+    own = [rental for rental in market.committed if rental.fleet_key == fleet.key]
     return budget_problem(
-        f"project {market.project}", market.budget, market.rentals, offer, market.now, market.volumes
+        f"project {market.project}", market.budget, market.committed, offer, market.now, market.volumes
     ) or budget_problem(f"fleet {fleet.name}", fleet.spec.budget, own, offer, market.now)
 
 

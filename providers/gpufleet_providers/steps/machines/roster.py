@@ -105,7 +105,8 @@ class Roster:
         wishes = wishes_for(project_id, self.view.key, self.view.spec, run)
         mark = ownership_mark(project_id, record.id)
         record = record.but(rental=Rental(mark=mark, approved=list(offers), wishes=wishes))
-        return with_policies(self.view.spec, [*self.declared, record], protected=self.view.protected)[-1]
+        staying = sum(not instance.policy.draining for instance in self.declared)
+        return with_policies(self.view.spec, [record], protected=self.view.protected, staying=staying)[0]
 
     def rent(
         self, offers: Sequence[Offer], job: ExpectedJob | None = None, run: Provisioning | None = None
