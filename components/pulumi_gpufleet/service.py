@@ -152,7 +152,7 @@ class Service(Run):
         def placed(number: int, replaces: RunRecord | None) -> RunRecord | Unplaceable:
             run = new_replica(service.but(next_number=number), spec, group, 0, utc_now())
             # It gets requests once the route names it, which is when all the new ones are ready.
-            held_back = run.but(replica=run.replica and run.replica.but(takes_traffic=False), wait_until=None)
+            held_back = run.with_membership(takes_traffic=False).but(wait_until=None)
             # A pod could be waiting for the very room that the old ones keep until it is ready.
             return self._place(held_back, own, replaces, may_wait=bool(replaces) or not old)
 

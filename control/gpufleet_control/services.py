@@ -172,8 +172,7 @@ def _nudge(context: Context, service_id: str, *, wait: bool = False) -> None:
 
 
 def _review(context: Context, service_id: str, *, wait: bool) -> None:
-    for replica in live_replicas(context.store, service_id):
-        looked_at(context, replica)
+    looked_at(context, live_replicas(context.store, service_id))
     with suppress(LockHeld):
         steer(context, service_id, wait=wait, attended=True)
 

@@ -73,7 +73,7 @@ def run_row(listing: RunListing) -> RunRow:
         or (run.service and run.service.waits)
         or (run.waiting.reason if run.waiting else None if status == "done" else job.message)
     )
-    hosts = ", ".join(dict.fromkeys(each.instance for each in run.jobs if each.instance))
+    hosts = ", ".join(run.hosts)
     began = run.submitted_at if run.service and not run.finished else job.started_at
     seconds = ((job.finished_at or utc_now()) - began).total_seconds() if began else None
     return RunRow(

@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 
 from gpufleet.records.declaration import DeclarationRecord, FolderId, Kind
-from gpufleet.records.run import INTERRUPTED, RunRecord
+from gpufleet.records.run import HOST_LOST, RunRecord
 from gpufleet.store.project import Store
 from gpufleet_control.folders.checkouts import Declared, FolderContents
 from gpufleet_control.listings import runs_now
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.services import summarise
-
-_HOST_LOST = ("instance_unreachable", INTERRUPTED)
-"""Such a job may have started unseen."""
 
 
 def declare(store: Store, folder: FolderId, declared: Declared, run: RunRecord | None) -> None:
@@ -95,8 +92,9 @@ def unchanged_runs(context: Context, folders: Sequence[FolderContents]) -> dict[
 
 def _has_had_its_turn(run: RunRecord) -> bool:
     """One that never started is tried again, and so is a schedule, which is not meant to end."""
+    # A job that was sent to a host which was then lost may have started unseen.
     began = any(
-        job.started_at or (job.sent and job.reason in _HOST_LOST) for job in (*run.earlier_jobs, *run.jobs)
+        job.started_at or (job.sent and job.reason in HOST_LOST) for job in (*run.earlier_jobs, *run.jobs)
     )
     return (began or run.status == "done") and not run.repetition.cron
 

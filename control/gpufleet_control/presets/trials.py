@@ -10,7 +10,7 @@ from gpufleet.planning.presets.proposals import redacted
 from gpufleet.planning.presets.services import for_trial, on_instance
 from gpufleet.planning.presets.terms import START_SECONDS, Durations, too_slow
 from gpufleet.records.preset import Trial
-from gpufleet.records.run import INTERRUPTED, NO_CAPACITY, RunRecord
+from gpufleet.records.run import HOST_LOST, NO_CAPACITY, RunRecord
 from gpufleet.store.logs import tail_of
 from gpufleet_control.changes import RunChange
 from gpufleet_control.presets.benchmark import Benchmark, BenchmarkFailed
@@ -20,7 +20,7 @@ from gpufleet_control.project import Project
 _TAIL_LINES = 40
 _TAIL_BYTES = 4000
 _READ_BYTES = 64_000
-_NOT_THE_CANDIDATE = (NO_CAPACITY, INTERRUPTED, "instance_unreachable")
+_NOT_THE_CANDIDATE = (NO_CAPACITY, *HOST_LOST)
 
 
 class Bench:

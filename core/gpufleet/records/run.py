@@ -15,6 +15,7 @@ from gpufleet.records.replicas import Membership, ServiceState
 
 NO_CAPACITY = "failed_to_start_due_to_no_capacity"
 INTERRUPTED = "interrupted_by_no_capacity"
+HOST_LOST = ("instance_unreachable", INTERRUPTED)
 
 WAITING = "Waiting."
 
@@ -23,8 +24,7 @@ KEPT_NOTES = 500
 
 _EVENTS = {
     NO_CAPACITY: {"no-capacity"},
-    INTERRUPTED: {"interruption", "error"},
-    "instance_unreachable": {"interruption", "error"},
+    **{reason: {"interruption", "error"} for reason in HOST_LOST},
 }
 
 
@@ -211,6 +211,11 @@ class RunRecord(Record):
         return self.stack is None and not self.ending and any(job.accepted_at is None for job in self.jobs)
 
     @property
+    def hosts(self) -> list[str]:
+        """The names of the instances that its jobs are on."""
+        return list(dict.fromkeys(job.instance for job in self.jobs if job.instance))
+
+    @property
     def placed(self) -> bool:
         return all(job.instance_id for job in self.jobs)
 
@@ -228,6 +233,9 @@ class RunRecord(Record):
 
     def with_job(self, job_id: str, edit: Callable[[JobRecord], JobRecord]) -> "RunRecord":
         return self.but(jobs=[edit(job) if job.id == job_id else job for job in self.jobs])
+
+    def with_membership(self, **changes: Any) -> "RunRecord":
+        return self.but(replica=self.replica and self.replica.but(**changes))
 
     def unplaced(self) -> "RunRecord":
         """Take the jobs off hosts that are known not to have started them."""

@@ -75,6 +75,10 @@ class Version(Value):
     """Those that its replicas may mount, which are in use even while it has none."""
 
     @property
+    def scales(self) -> bool:
+        return any(group.scaling for group in self.groups)
+
+    @property
     def tied(self) -> bool:
         """Whether replicas are told each other's addresses, and so cannot be swapped one by one."""
         return any(group.needs for group in self.groups)

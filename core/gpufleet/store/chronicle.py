@@ -23,7 +23,6 @@ _REASONS = {
     "fleet_spec_mismatch": "it no longer suited its fleet",
     "provisioning_timeout": "it did not come up",
     "unreachable": "its cloud no longer listed it, though this project had not deleted it",
-    "interrupted_by_no_capacity": "its cloud took it back",
     INTERRUPTED: "its cloud took the spot machine back",
     "no_offers": "none of its offers could be had",
     "error": "its order failed",
@@ -65,8 +64,7 @@ class Chronicle:
         kind, title = (
             ("replica", f"Replica {run.replica.number} of {run.name}") if run.replica else ("run", run.name)
         )
-        hosts = list(dict.fromkeys(job.instance for job in run.jobs if job.instance))
-        within = [("run", run.name), *(("fleet", host.rsplit("-", 1)[0]) for host in hosts)]
+        within = [("run", run.name), *(("fleet", host.rsplit("-", 1)[0]) for host in run.hosts)]
 
         def tell(what: str, message: str, by: str | None = SYSTEM) -> None:
             self._events.record(f"{kind}.{what}", run.name, f"{title} {message}", by=by, within=within)
@@ -78,7 +76,7 @@ class Chronicle:
         if run.wait and not (before and before.wait):
             tell("queued", f"waits. {run.wait.reason}")
         if _started(run) and not (before and _started(before)):
-            tell("running", f"started on {', '.join(hosts)}{_if_long_ago(run.job.started_at)}")
+            tell("running", f"started on {', '.join(run.hosts)}{_if_long_ago(run.job.started_at)}")
         # A scheduled run never finishes, so what is told is the end of each attempt.
         attempt = _attempt_just_ended(before, run)
         if attempt and not (attempt.will_retry and not attempt.sent):

@@ -33,7 +33,7 @@ from gpufleet.store.members import Members
 from gpufleet.store.metrics import Metrics
 from gpufleet.store.notices import Notices
 from gpufleet.store.origins import Origin
-from gpufleet.store.runs import Runs
+from gpufleet.store.runs import History, Runs
 from gpufleet.store.secrets import Secrets
 from gpufleet.store.sharing import bucket_of
 from gpufleet.store.shelf import Shelf
@@ -161,7 +161,9 @@ class Store:
         self.runs: Runs = Runs(self.records_folder, self.locks, chronicle.run_changed, self.origin)
         self.gateways = Shelf(self.records_folder / "gateways", GatewayRecord, self.locks)
         self.services = Shelf(self.records_folder / "services", ServiceRecord, self.locks, self.origin)
-        self.past_services = Shelf(self.records_folder / "past-services", RunRecord, self.locks, self.origin)
+        self.past_services = History(
+            self.records_folder / "past-services", RunRecord, self.locks, self.origin
+        )
         self.members = Members(Shelf(self.folder / "members", MemberRecord, self.own_locks))
         self.tokens = Tokens(self.folder / "keys", self.members, AdminToken(home.path))
         self.volumes = Volumes(self.records_folder, self.locks)

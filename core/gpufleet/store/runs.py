@@ -12,6 +12,24 @@ from gpufleet.store.shelf import Shelf
 from gpufleet.store.storage import Storage
 
 
+class History(Shelf[RunRecord]):
+    """Runs that are over. A key holds the time, name and id, so that a look-up skips the other files unread."""
+
+    def add(self, run: RunRecord) -> RunRecord:
+        # Names have no underscore.
+        return self.put(run, f"{run.submitted_at:%Y%m%dT%H%M%S%f}_{run.name}_{run.id}")
+
+    def with_id(self, run_id: str) -> RunRecord | None:
+        return next(self._matching(lambda key: key.endswith(f"_{run_id}")), None)
+
+    def latest_first(self, name: str | None = None) -> Iterator[RunRecord]:
+        """Yield all, or those of one name, reading each only when it is asked for."""
+        return self._matching(lambda key: name in (None, key.split("_")[1]))
+
+    def _matching(self, wanted: Callable[[str], bool]) -> Iterator[RunRecord]:
+        return self.each([key for key in reversed(self.keys()) if wanted(key)])
+
+
 class Runs:
     def __init__(
         self,
@@ -23,10 +41,10 @@ class Runs:
         """`changed` is given each run before and after an edit."""
         self._changed = changed
         self.live = Shelf(folder / "runs", RunRecord, locks, origin)
-        self.past = Shelf(folder / "history", RunRecord, locks, origin)
+        self.past = History(folder / "history", RunRecord, locks, origin)
 
     def get(self, run_id: str) -> RunRecord | None:
-        return self.live.get(run_id) or next(self._past(lambda key: key.endswith(f"_{run_id}")), None)
+        return self.live.get(run_id) or self.past.with_id(run_id)
 
     def latest(self, run: RunRecord) -> RunRecord:
         """Return a run as it is on record now, or as given if it is on none."""
@@ -35,14 +53,14 @@ class Runs:
     def named(self, name: str) -> RunRecord | None:
         """Return the run of this name that is under way, or else the latest."""
         live = [run for run in self.live.all() if run.name == name]
-        past = next(self._past(lambda key: key.split("_")[1] == name), None)
+        past = next(self.history(name), None)
         return max(
             [*live, *filter(None, [past])], key=lambda run: (not run.finished, run.submitted_at), default=None
         )
 
     def history(self, name: str | None = None) -> Iterator[RunRecord]:
-        """Yield collected runs, the latest first, reading each only when it is asked for."""
-        return self._past(lambda key: name in (None, key.split("_")[1]))
+        """Yield collected runs, the latest first."""
+        return self.past.latest_first(name)
 
     def jobs_on(self, instance_id: str) -> list[tuple[RunRecord, JobRecord]]:
         return [(run, job) for run in self.live.all() for job in run.jobs if job.instance_id == instance_id]
@@ -73,11 +91,6 @@ class Runs:
             edited = observed(current)
             if not (edited.finished and edited.collected):
                 return edited if edited == current else self.live.put(edited)
-            # The key lets listings and look-ups by name skip files unread. Names have no underscore.
-            key = f"{edited.submitted_at:%Y%m%dT%H%M%S%f}_{edited.name}_{edited.id}"
-            archived = self.past.put(edited.but(sealed_spec=None), key)
+            archived = self.past.add(edited.but(sealed_spec=None))
             self.live.remove(run.id)
         return archived
-
-    def _past(self, wanted: Callable[[str], bool]) -> Iterator[RunRecord]:
-        return self.past.each([key for key in reversed(self.past.keys()) if wanted(key)])

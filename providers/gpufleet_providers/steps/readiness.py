@@ -1,10 +1,10 @@
 """Waiting for the new replicas of a user's own stack."""
 
 from contextlib import suppress
-from datetime import timedelta
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import Unreachable
+from gpufleet.planning.services.outcomes import is_out_of_time
 from gpufleet.records.base import utc_now
 from gpufleet.records.run import RunRecord
 from gpufleet.records.service import ServiceRecord
@@ -23,11 +23,10 @@ def await_newcomers(context: Context, service: ServiceRecord) -> None:
     runs, told = context.store.runs, set()
     published = context.store.services.get(service.id)
     newcomers = [key for key in service.members if published is None or key not in published.members]
-    while waiting := [
-        run
-        for run in (looked_at(context, run) for run in filter(None, map(runs.get, newcomers)))
-        if not run.ready
-    ]:
+    while True:
+        seen = looked_at(context, list(filter(None, map(runs.get, newcomers))))
+        if not (waiting := [run for run in seen if not run.ready]):
+            return
         for run in waiting:
             if why := _failure(service, run):
                 for each in filter(None, map(runs.get, newcomers)):
@@ -41,12 +40,11 @@ def await_newcomers(context: Context, service: ServiceRecord) -> None:
 
 
 def _failure(service: ServiceRecord, run: RunRecord) -> str | None:
-    limit, started_at = service.version.ready_seconds, run.job.started_at
     if run.finished:
         return run.job.message or "It ended."
     if run.replica and run.replica.lost:
         return f"{run.job.instance} has stopped answering."
-    if limit and started_at and utc_now() > started_at + timedelta(seconds=limit):
+    if (limit := service.version.ready_seconds) and is_out_of_time(service.version, run, utc_now()):
         return f"Its `ready_timeout` of {format_duration(limit)} ran out."
     return None
 

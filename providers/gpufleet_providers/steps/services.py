@@ -1,6 +1,6 @@
 """Reading services and their replicas, and ending them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 
@@ -60,7 +60,7 @@ def find_run(store: Store, run_id: str) -> RunRecord | None:
     """Return the run, or the summary of the service, with this id."""
     if service := store.services.get(run_id):
         return summarise(store, service)
-    return store.runs.get(run_id) or next(past_services(store, lambda key: key.endswith(f"_{run_id}")), None)
+    return store.runs.get(run_id) or store.past_services.with_id(run_id)
 
 
 def run_named(store: Store, name: str) -> RunRecord | None:
@@ -68,21 +68,20 @@ def run_named(store: Store, name: str) -> RunRecord | None:
     if service := service_named(store, name):
         return summarise(store, service)
     run = store.runs.named(name)
-    past = next(past_services(store, lambda key: key.split("_")[1] == name), None)
+    past = next(store.past_services.latest_first(name), None)
     found = [each for each in (run, past) if each and not each.replica]
     return max(found, key=lambda each: (not each.finished, each.submitted_at), default=run)
 
 
-def past_services(store: Store, wanted: Callable[[str], bool] = bool) -> Iterator[RunRecord]:
+def past_services(store: Store) -> Iterator[RunRecord]:
     """Yield the summaries of services that have ended, the latest first."""
-    return store.past_services.each([key for key in reversed(store.past_services.keys()) if wanted(key)])
+    return store.past_services.latest_first()
 
 
 def archive(store: Store, service: ServiceRecord) -> None:
     """Turn a service that is ending, and has no replica left, into history."""
     assert service.ending is not None
-    key = f"{service.submitted_at:%Y%m%dT%H%M%S%f}_{service.name}_{service.id}"
-    ended = store.past_services.put(summarise(store, service, []), key)
+    ended = store.past_services.add(summarise(store, service, []))
     store.services.remove(service.id)
     what = "failed" if ended.status == "failed" else "was stopped"
     message = f"Service {service.name} {what}. {service.ending.message}".strip()
@@ -97,7 +96,7 @@ def note_silence(store: Store, instance: InstanceRecord, *, silent: bool) -> Non
         assert run.replica is not None
         since = (run.replica.silent_since or now) if silent else None
         lost = since is not None and now - since >= LOST_AFTER
-        return run.but(replica=run.replica.but(silent_since=since, lost=lost))
+        return run.with_membership(silent_since=since, lost=lost)
 
     for run, job in store.runs.jobs_on(instance.id):
         if run.replica and job.sent and edit(run) != run:

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import datetime
 
 from gpufleet.hosts.client import HostError, Unreachable
-from gpufleet.planning.services.outcomes import is_late, reviewed
+from gpufleet.planning.services.outcomes import describe_undoing, is_late, reviewed
 from gpufleet.planning.services.replicas import new_replica, place, replica_spec
 from gpufleet.planning.services.rollouts import is_current, next_moves, settled
 from gpufleet.planning.services.scaling import rescaled
 from gpufleet.records.base import utc_now
 from gpufleet.records.event import SYSTEM
+from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.replicas import Ending
 from gpufleet.records.run import RunRecord, Wait
 from gpufleet.records.service import Group, ServiceRecord
+from gpufleet.records.traffic import Traffic
 from gpufleet.spec.runs import ServiceSpec
 from gpufleet.store.project import Store
 from gpufleet_providers.steps.collecting import collect_job
@@ -52,8 +55,7 @@ def _is_for_a_teammate(context: Context, service: ServiceRecord) -> bool:
     """In a shared project, requests are counted only by the proxy of the member who submitted the service."""
     if service.home is None or service.ending:
         return False
-    scales = any(group.scaling for group in service.version.groups)
-    return scales or context.store.instances.are_out_of_reach(service.version.fleets)
+    return service.version.scales or context.store.instances.are_out_of_reach(service.version.fleets)
 
 
 def end_service(context: Context, service_id: str, *, abort: bool = False) -> None:
@@ -70,19 +72,25 @@ def end_service(context: Context, service_id: str, *, abort: bool = False) -> No
     steer(context, service_id)
 
 
-def looked_at(context: Context, run: RunRecord) -> RunRecord:
-    """Store what a replica's host says of it, or else that the host is silent or gone."""
+def looked_at(context: Context, replicas: Sequence[RunRecord]) -> list[RunRecord]:
+    """Store what replicas' hosts say of them, or else that a host is silent or gone. Each is asked once."""
     store = context.store
-    instance = store.instances.host_of(run.job) if run.job.sent and not run.job.collected else None
-    if instance is None or instance.home:
-        return run
+    on_hosts = [run for run in replicas if run.job.sent and not run.job.collected]
+    host_ids = dict.fromkeys(run.job.instance_id for run in on_hosts if run.job.instance_id)
+    for instance in filter(None, map(store.instances.get, host_ids)):
+        if not instance.home:
+            _look_at_host(context, instance, [run for run in on_hosts if run.job.instance_id == instance.id])
+    return list(map(store.runs.latest, replicas))
+
+
+def _look_at_host(context: Context, instance: InstanceRecord, replicas: Sequence[RunRecord]) -> None:
     sighting = sight(context, instance)
     note_if_gone(context, sighting)
-    note_silence(store, instance, silent=sighting.status is None)
+    note_silence(context.store, instance, silent=sighting.status is None)
     if sighting.status:
         with suppress(Unreachable):
-            collect_job(context, instance, run, run.job, sighting.status)
-    return store.runs.latest(run)
+            for run in replicas:
+                collect_job(context, instance, run, run.job, sighting.status)
 
 
 def whole_spec(store: Store, service: ServiceRecord) -> ServiceSpec:
@@ -101,16 +109,16 @@ def seconds_to_next_look(store: Store, service: ServiceRecord) -> float:
 
 
 def _needs_traffic(service: ServiceRecord, replicas: Sequence[RunRecord]) -> bool:
-    scales = any(group.scaling for group in service.version.groups) and not service.ending
+    scales = service.version.scales and not service.ending
     return scales or any(run.replica and run.replica.draining_since for run in replicas)
 
 
 def _step(context: Context, before: ServiceRecord, attended: bool) -> tuple[bool, list[RunRecord]]:
     store = context.store
-    replicas = [
-        looked_at(context, run) if is_late(before, run, utc_now()) else run
-        for run in live_replicas(store, before.id)
-    ]
+    replicas = live_replicas(store, before.id)
+    replicas = _replacing(
+        replicas, looked_at(context, [r for r in replicas if is_late(before, r, utc_now())])
+    )
     if before.ending and not replicas:
         archive(store, before)
         publish(context)
@@ -122,8 +130,7 @@ def _step(context: Context, before: ServiceRecord, attended: bool) -> tuple[bool
     # A teammate's watcher would take the quiet of its own proxy for the end of the submitter's requests.
     counts = _needs_traffic(before, replicas) and (attended or before.home is None)
     traffic, now = traffic_of(context, before) if counts else None, utc_now()
-    service = reviewed(before, members_of(store, before, replicas), now)
-    service = service if service.ending else settled(rescaled(service, replicas, traffic, now), replicas, now)
+    service, events = _revised(store, before, replicas, traffic, now)
     moves = next_moves(service, replicas, traffic, now)
     service, added = _with_replicas(store, service, replicas, moves.add, attended)
     for run in moves.drain:
@@ -131,17 +138,41 @@ def _step(context: Context, before: ServiceRecord, attended: bool) -> tuple[bool
     if service != before:
         # A member without a run is forgotten, whereas a run that is no member is stopped.
         store.services.put(service)
-        _record_events(store, before, service)
+    for kind, text in events:
+        store.events.record(kind, service.name, f"{service.name}: {text}", by=SYSTEM)
     for run in added:
         store.runs.add(run)
-    for run in moves.drain:
-        store.runs.change(run, lambda r: r.but(replica=r.replica and r.replica.but(draining_since=now)))
-    for run in moves.stop:
-        store.runs.change(run, lambda r: r.but(stop_requested=True) if r.sent and not r.finished else r)
+    leaving = [store.runs.change(run, lambda r: r.with_membership(draining_since=now)) for run in moves.drain]
+    leaving += [store.runs.change(run, _asked_to_stop) for run in moves.stop]
     if moves.drain or (service.publication, service.members) != (before.publication, before.members):
         publish(context)
-    _tell_routers(context, live_replicas(store, service.id) if service.publication.routed else [])
+    if service.publication.routed:
+        _tell_routers(context, _replacing(replicas, leaving))
     return bool(moves) or service.ending != before.ending, moves.stop
+
+
+def _revised(
+    store: Store, before: ServiceRecord, replicas: Sequence[RunRecord], traffic: Traffic | None, now: datetime
+) -> tuple[ServiceRecord, list[tuple[str, str]]]:
+    """Return a service as its replicas and its traffic leave it, and the kinds and texts of the events in that."""
+    checked = reviewed(before, members_of(store, before, replicas), now)
+    undone = checked.version.number != before.version.number
+    events = [("run.rollout", describe_undoing(before.version, checked.version))] if undone else []
+    if checked.ending:
+        return checked, events
+    scaled = rescaled(checked, replicas, traffic, now)
+    service = settled(scaled, replicas, now)
+    events += [("run.scaled", note.text) for note in scaled.notes if note not in checked.notes]
+    events += [("run.rollout", note.text) for note in service.notes if note not in scaled.notes]
+    return service, events
+
+
+def _replacing(runs: Sequence[RunRecord], fresher: Sequence[RunRecord]) -> list[RunRecord]:
+    return list({run.id: run for run in (*runs, *fresher)}.values())
+
+
+def _asked_to_stop(run: RunRecord) -> RunRecord:
+    return run.but(stop_requested=True) if run.sent and not run.finished else run
 
 
 def _with_replicas(
@@ -169,7 +200,7 @@ def _with_replicas(
         ).noting(f"Adding {run.job.name}, of version {service.version.number}.", now)
     holders = {place(r.replica.group, r.replica.slot): r.id for r in (*staying, *added) if r.replica}
     return service, [
-        run.but(replica=run.replica.but(peers={key: holders[key] for key in run.replica.addresses.values()}))
+        run.with_membership(peers={key: holders[key] for key in run.replica.addresses.values()})
         for run in added
         if run.replica
     ]
@@ -191,11 +222,4 @@ def _tell_routers(context: Context, replicas: Sequence[RunRecord]) -> None:
         if run.replica.workers != workers and not run.ending:
             with suppress(HostError):
                 context.agent(instance).set_workers(run.job.id, workers)
-                store.runs.change(run, lambda r: r.but(replica=r.replica and r.replica.but(workers=workers)))
-
-
-def _record_events(store: Store, before: ServiceRecord, after: ServiceRecord) -> None:
-    for note in after.notes:
-        if note not in before.notes and note.text.startswith(("Scaling", "Version")):
-            kind = "run.scaled" if note.text.startswith("Scaling") else "run.rollout"
-            store.events.record(kind, after.name, f"{after.name}: {note.text}", by=SYSTEM)
+                store.runs.change(run, lambda r: r.with_membership(workers=workers))

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 from gpufleet.planning.queue import clock
 from gpufleet.records.replicas import Ending, Failure
-from gpufleet.records.run import NO_CAPACITY, RunRecord
-from gpufleet.records.service import ServiceRecord
+from gpufleet.records.run import HOST_LOST, NO_CAPACITY, RunRecord
+from gpufleet.records.service import ServiceRecord, Version
 from gpufleet.spec.schedules import next_start
 from gpufleet.spec.values import format_duration
 
@@ -14,7 +14,6 @@ SETBACKS_TO_FAIL = 3
 """So many replicas in a row may fail before a service that has no ready one is given up."""
 
 _PAUSE_SECONDS = (0, 30, 120, 600, 3600)
-_HOST_LOST = ("instance_unreachable", "interrupted_by_no_capacity")
 _LIMITS = ("max_duration_exceeded", "terminated_due_to_utilization_policy")
 
 
@@ -46,10 +45,19 @@ def reviewed(
 
 def is_late(service: ServiceRecord, run: RunRecord, now: datetime) -> bool:
     """Ask the host of such a replica before a review: it may have become ready while nobody was looking."""
-    limit, started_at = service.version.ready_seconds, run.job.started_at
-    if limit is None or started_at is None or run.finished or run.was_ready:
+    if run.finished or run.was_ready:
         return False
-    return now >= started_at + timedelta(seconds=limit) and not _waits_for_workers(service, run)
+    return is_out_of_time(service.version, run, now) and not _waits_for_workers(service, run)
+
+
+def is_out_of_time(version: Version, run: RunRecord, now: datetime) -> bool:
+    """Whether a replica started more than `ready_timeout` ago."""
+    limit, started_at = version.ready_seconds, run.job.started_at
+    return limit is not None and started_at is not None and now >= started_at + timedelta(seconds=limit)
+
+
+def describe_undoing(failed: Version, fallback: Version) -> str:
+    return f"Version {failed.number} has failed, so version {fallback.number} stays."
 
 
 def _became_ready(service: ServiceRecord, run: RunRecord, now: datetime) -> ServiceRecord:
@@ -90,7 +98,7 @@ def _ended(
     if job.reason in _LIMITS:
         return _run_out(service, run, now)
     message = overdue or job.message or "It ended."
-    if job.reason in _HOST_LOST or group is None or group.revision != replica.revision:
+    if job.reason in HOST_LOST or group is None or group.revision != replica.revision:
         return service.noting(f"{job.name} is lost. {message}", now)
     failure = Failure(
         version=service.version.number,
@@ -131,7 +139,7 @@ def _undone(service: ServiceRecord, now: datetime) -> ServiceRecord:
         version=fallback.but(groups=groups, in_place=failed.in_place),
         fallback=None,
         publication=fallback.publication,
-    ).noting(f"Version {failed.number} has failed, so version {fallback.number} stays.", now)
+    ).noting(describe_undoing(failed, fallback), now)
 
 
 def _run_out(service: ServiceRecord, run: RunRecord, now: datetime) -> ServiceRecord:
