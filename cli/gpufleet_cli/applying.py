@@ -1,7 +1,7 @@
 """The conversation of `apply`: show the plan, ask, carry out, follow."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from gpufleet.errors import GpufleetError
@@ -10,10 +10,14 @@ from gpufleet_cli import attaching, serving, terminal
 from gpufleet_cli.commands.gateway import report
 from gpufleet_cli.views.plans import plan_view, question
 from gpufleet_cli.views.runs import ending
+from gpufleet_control.applying import Applier, Audience
 from gpufleet_control.changes import Change, FleetChange, GatewayChange, RunChange, VolumeChange
 from gpufleet_control.folders.pruning import Removal
+from gpufleet_control.gateway_listings import GatewayListing
 from gpufleet_control.project import Project
-from gpufleet_control.reviews import Review, declare
+from gpufleet_control.reviews import Review
+
+_OUTCOMES = {"create": "created", "update": "updated", "none": "unchanged"}
 
 
 @dataclass(frozen=True)
@@ -28,35 +32,41 @@ class Manner:
     allow_downtime: bool = False
 
 
+class _Narration(Audience):
+    def working(self, text: str) -> AbstractContextManager[None]:
+        return terminal.working(text)
+
+    def provided(self, change: FleetChange | VolumeChange) -> None:
+        adopts = isinstance(change, VolumeChange) and change.volume.adopted and change.action == "create"
+        outcome = "adopted" if adopts else _OUTCOMES[change.action]
+        terminal.tell(f"{change.spec.type.capitalize()} {change.name} is {outcome}.")
+
+    def opened(self, change: GatewayChange, gateway: GatewayListing) -> None:
+        report(gateway, _OUTCOMES[change.action])
+
+    def skipped(self, change: RunChange) -> None:
+        terminal.tell(f"{change.name} has run already. See `gpufleet logs {change.name}`, or pass --force.")
+
+    def pruned(self, removal: Removal, failure: GpufleetError | None) -> None:
+        if failure:
+            terminal.fail(str(failure))
+        else:
+            terminal.tell(f"Pruned {removal.type} {removal.name}.")
+
+
 def apply(project: Project, review: Review, manner: Manner) -> int:
     """Returns the command's exit code."""
     terminal.show(plan_view(review, verbose=manner.verbose), terminal.err)
     if not _go_ahead(project, review, manner):
         return 0
-    changes, runs = review.changes, list[RunRecord]()
+    applier = Applier(project, review, _Narration())
     try:
-        # Pruned runs make room for new ones. The rest goes last, when what used it has been replaced.
-        pruned = _prune(project, [each for each in review.deletions if each.kind == "run"])
-        for change in changes:
-            if not isinstance(change, RunChange):
-                _provide(project, review, change)
-            elif change.over:
-                terminal.tell(
-                    f"{change.name} has run already. See `gpufleet logs {change.name}`, or pass --force."
-                )
-                declare(project, review, change, change.run)
-            else:
-                runs.append(project.submit(change, allow_downtime=True))
-                declare(project, review, change, runs[-1])
-        with terminal.working("Starting"):
-            started = project.start_all(runs)
-        pruned &= _prune(project, [each for each in review.deletions if each.kind != "run"])
+        started = applier.carry_out()
     except KeyboardInterrupt:
-        _withdraw(project, changes, runs)
+        _withdraw(project, review.changes, applier.submitted)
         return 0
-    for folder in review.folders if review.prunes else ():
-        project.folders.tidy(folder)
-    return _see_through(project, changes, runs, started, manner) or int(not pruned)
+    code = _see_through(project, review.changes, applier.submitted, started, manner)
+    return code or int(not applier.pruned_all)
 
 
 def _go_ahead(project: Project, review: Review, manner: Manner) -> bool:
@@ -72,20 +82,6 @@ def _go_ahead(project: Project, review: Review, manner: Manner) -> bool:
     if not (manner.ask or manner.allow_downtime):
         serving.refuse_downtime(changes)
     return not (manner.ask and review.acts and terminal.declines(question(review)))
-
-
-def _prune(project: Project, removals: Sequence[Removal]) -> bool:
-    """Returns whether all went. One that will not must not leave the rest billing."""
-    went = True
-    for removal in removals:
-        try:
-            with terminal.working(f"Pruning {removal.type} {removal.name}"):
-                project.folders.remove(removal)
-            terminal.tell(f"Pruned {removal.type} {removal.name}.")
-        except GpufleetError as error:
-            terminal.fail(str(error))
-            went = False
-    return went
 
 
 def _see_through(
@@ -114,24 +110,6 @@ def _conclude(project: Project, submitted: RunRecord, run: RunRecord, *, wait: b
     return 0 if run.status == "done" else run.outcome.exit_code or 1
 
 
-def _provide(project: Project, review: Review, change: FleetChange | VolumeChange | GatewayChange) -> None:
-    try:
-        if isinstance(change, FleetChange):
-            _apply_fleet(project, change)
-        elif isinstance(change, VolumeChange):
-            _apply_volume(project, change)
-        else:
-            with terminal.working(f"Applying gateway {change.name}"):
-                listing = project.gateways.apply(change)
-            report(listing, "unchanged" if change.action == "none" else f"{change.action}d")
-    except (GpufleetError, KeyboardInterrupt):
-        # What was half made may be billing, so a prune must know of it too.
-        with suppress(GpufleetError):
-            declare(project, review, change)
-        raise
-    declare(project, review, change)
-
-
 def _follow(project: Project, run: RunRecord, *, ask: bool, host: str | None) -> int:
     try:
         if run.service:
@@ -143,27 +121,11 @@ def _follow(project: Project, run: RunRecord, *, ask: bool, host: str | None) ->
         raise
 
 
-def _apply_fleet(project: Project, change: FleetChange) -> None:
-    with terminal.working(f"Applying fleet {change.name}"):
-        project.apply_fleet(change)
-    outcome = {"create": "created", "update": "updated", "none": "unchanged"}[change.action]
-    terminal.tell(f"Fleet {change.name} is {outcome}.")
-
-
-def _apply_volume(project: Project, change: VolumeChange) -> None:
-    with terminal.working(f"Applying volume {change.name}"):
-        project.volumes.apply(change)
-    made = "adopted" if change.volume.adopted else "created"
-    outcome = {"create": made, "update": "updated", "none": "unchanged"}[change.action]
-    terminal.tell(f"Volume {change.name} is {outcome}.")
-
-
 def _report_start(run: RunRecord) -> int:
     if run.finished and not run.sent:
         terminal.fail(ending(run))
         return 1
-    hosts = ", ".join(dict.fromkeys(job.instance for job in run.jobs if job.instance))
-    where = f"is waiting. {run.waiting.reason}" if run.waiting else f"is on {hosts}."
+    where = f"is waiting. {run.waiting.reason}" if run.waiting else f"is on {', '.join(run.hosts)}."
     terminal.tell(f"{run.name} {where} See `gpufleet logs {run.name}` and `gpufleet ps`.")
     return 0
 

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
 from gpufleet.planning.offers import APPROVED_OFFERS
-from gpufleet.records.declaration import kind_of
-from gpufleet.records.run import RunRecord
 from gpufleet_control.changes import Change, Request
 from gpufleet_control.drift import Drift
 from gpufleet_control.folders.checkouts import FolderContents
 from gpufleet_control.folders.pruning import Removal
 from gpufleet_control.price_bounds import most_added
-from gpufleet_control.project import Project
+
+if TYPE_CHECKING:
+    from gpufleet_control.project import Project
 
 _ROUNDING = 1e-9
 
@@ -84,7 +85,7 @@ class Review:
 
 
 def make_review(
-    project: Project, requests: Sequence[Request], folders: Sequence[FolderContents], options: PlanOptions
+    project: "Project", requests: Sequence[Request], folders: Sequence[FolderContents], options: PlanOptions
 ) -> Review:
     """Changes nothing."""
     drift = project.drift() if options.refresh else None
@@ -108,11 +109,3 @@ def make_review(
         modest = make_review(project, requests, folders, replace(options, max_offers=1, refresh=False))
         return replace(modest, drift=drift)
     return review
-
-
-def declare(project: Project, review: Review, change: Change, run: RunRecord | None = None) -> None:
-    """Put a change that has been carried out down to the folders that it came from."""
-    for folder in review.folders:
-        for declared in folder.declared:
-            if (declared.kind, declared.name) == (kind_of(change.spec.type), change.name):
-                project.folders.declare(folder.id, declared, run)

@@ -1,4 +1,4 @@
-"""Applying in one call, for scripts. It uses only served methods, so it works through a server too."""
+"""Applying in one call, for scripts."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,8 +8,10 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.loading import Configuration, parse_configuration
 from gpufleet.spec.model import Spec
-from gpufleet_control.changes import Change, FleetChange, GatewayChange, Request, RunChange, VolumeChange
+from gpufleet_control.applying import Applier, Audience
+from gpufleet_control.changes import Change, Request, RunChange
 from gpufleet_control.inputs import Overrides, load, resolved
+from gpufleet_control.reviews import Review
 
 if TYPE_CHECKING:
     from gpufleet_control.project import Project
@@ -49,18 +51,10 @@ def refuse_unless_possible(changes: Sequence[Change], *, allow_downtime: bool) -
 
 
 def carry_out(project: "Project", changes: Sequence[Change]) -> list[RunRecord]:
-    runs = []
     for change in changes:
         for warning in change.warnings:
             project.say(f"{change.name}: {warning}")
-        if isinstance(change, FleetChange):
-            project.apply_fleet(change)
-        elif isinstance(change, VolumeChange):
-            project.volumes.apply(change)
-        elif isinstance(change, GatewayChange):
-            project.gateways.apply(change)
-        else:
-            runs.append(project.submit(change, allow_downtime=True))
-    started = project.start_all(runs)
+    applier = Applier(project, Review(project.name, changes), Audience())
+    started = applier.carry_out()
     # `wait` tells the fate of the version that a service's own record names.
-    return [run if run.service else now for run, now in zip(runs, started, strict=True)]
+    return [run if run.service else now for run, now in zip(applier.submitted, started, strict=True)]
