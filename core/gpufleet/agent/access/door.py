@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Iterator
 
 from ..locks import try_lock
+from ..private_files import drafting, replace_file
 
 FOLDER = "access"
 ENTRANCE = "connect"
@@ -34,20 +35,15 @@ class Door:
 
     def write(self, name: str, text: str) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        draft = self.path(f"{name}.new")
-        with open(
-            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8"
-        ) as file:
-            file.write(text)
-        os.replace(draft, self.path(name))
+        replace_file(self.path(name), text, durable=False)
 
     def keep_agent(self, archive: str) -> str:
         """Return a copy of the agent, which upgrades do not remove."""
         copy = self.path("agent.pyz")
         if not os.path.exists(copy):
             os.makedirs(self.folder, 0o700, exist_ok=True)
-            shutil.copyfile(archive, f"{copy}.new")
-            os.replace(f"{copy}.new", copy)
+            with drafting(copy) as draft:
+                shutil.copyfile(archive, draft)
         return copy
 
     def remove(self) -> bool:

@@ -25,6 +25,7 @@ from ..transfer.in_container import TAR_TYPES
 from ..transfer.manifest import CONTEXT, DOCKERFILE, Entry, build_key
 from .credentials import HUB, HUB_LOGIN_KEY, registry_of
 from .engine import SUDO, Engine, EngineError, client_config
+from .pull import local_image
 
 REPOSITORY = "gpufleet-build"
 KEPT_IMAGES = 10
@@ -58,7 +59,7 @@ class Build:
         os.makedirs(self._state.path("builds"), exist_ok=True)
         # Replicas that arrive together build once.
         with locked(self._state.path("builds", self._key)):
-            if self._inspect():
+            if local_image(self._engine, self._tag):
                 note(f"Using {self._tag}, which was built here from the same files.")
             else:
                 report("Building the image")
@@ -66,7 +67,7 @@ class Build:
                     self._make(variables, report, note)
                 note(f"Built {self._tag}.")
             os.utime(self._state.path("builds", self._key))
-            image = self._inspect()
+            image = local_image(self._engine, self._tag)
         if image is None:
             raise JobFailed(
                 "creating_container_error", f"The build ended well, but Docker has no {self._tag}."
@@ -144,14 +145,6 @@ class Build:
             with suppress(OSError):
                 os.unlink(os.path.join(folder, "config.json"))
             subprocess.run([*self._docker, "rm", "-rf", folder], capture_output=True)
-
-    def _inspect(self) -> dict[str, Any] | None:
-        try:
-            return dict(self._engine.call("GET", f"/images/{self._tag}/json"))
-        except EngineError as error:
-            if error.status != 404:
-                raise
-        return None
 
     def _drop_unused(self) -> None:
         """Keep the images that were used last. Docker refuses to remove one that a container has."""

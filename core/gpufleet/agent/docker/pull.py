@@ -72,7 +72,7 @@ class Pull:
 
     def run(self, report: Callable[[str], None], note: Callable[[str], None]) -> dict[str, Any]:
         """Return the engine's description of the image."""
-        local = self._inspect()
+        local = local_image(self._engine, self._image)
         if local and "@" in self._image:
             return local
         report(f"Pulling {self._image}")
@@ -84,14 +84,6 @@ class Pull:
             note(f"Using the {self._image} that is on the host, as it could not be pulled: {problem}")
             return local
         raise JobFailed("creating_container_error", f"{self._image} could not be pulled: {problem}")
-
-    def _inspect(self) -> dict[str, Any] | None:
-        try:
-            return dict(self._engine.call("GET", f"/images/{self._image}/json"))
-        except EngineError as error:
-            if error.status != 404:
-                raise
-        return None
 
     def _attempt(self, answer_seconds: float, report: Callable[[str], None]) -> str | None:
         """Return what went wrong, if anything did."""
@@ -127,3 +119,13 @@ class Pull:
                     advanced_at = time.monotonic()
                     report(f"Pulling {self._image}: {self._progress}")
                 events.socket.settimeout(max(advanced_at + self._stall_seconds - time.monotonic(), 0.001))
+
+
+def local_image(engine: Engine, name: str) -> dict[str, Any] | None:
+    """Return Docker's description of an image, if the host has it."""
+    try:
+        return dict(engine.call("GET", f"/images/{name}/json"))
+    except EngineError as error:
+        if error.status != 404:
+            raise
+    return None

@@ -13,6 +13,7 @@ from typing import Any
 from ..access.settings import bare_key
 from ..bootstrap import read_text
 from ..locks import locked
+from ..private_files import replace_file
 from ..state import State
 from ..wire import OWN_SESSION, AgentError
 
@@ -77,11 +78,7 @@ def _rewrite(comment: str, line: str | None) -> None:
     if line:
         after = line.encode() + b"\n" + after
     if after != before:
-        with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as draft:
-            draft.write(after)
-            draft.flush()
-            os.fsync(draft.fileno())
-        os.replace(f"{path}.new", path)
+        replace_file(path, after)
 
 
 def _host_keys() -> list[str]:

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Collection, Iterator
 
+from ..private_files import drafting
 from ..wire import AgentError
 from .manifest import Entry, Tree, decode
 
@@ -37,14 +38,8 @@ class Blobs:
     def add(self, content: bytes) -> str:
         digest = digest_of(content)
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        draft = os.path.join(self.folder, f".{os.urandom(8).hex()}")
-        try:
-            with open(draft, "xb") as file:
-                file.write(content)
-            os.replace(draft, self._path(digest))
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+        with drafting(self._path(digest)) as draft, open(draft, "xb") as file:
+            file.write(content)
         return digest
 
     def read(self, digest: str) -> bytes:

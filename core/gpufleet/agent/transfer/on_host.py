@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from typing import Collection, Iterable, Iterator
 
 from ..paths import is_within
+from ..private_files import drafting
 from ..runtime import JobFailed
 from . import tar_stream
 from .laying import Item, Say
@@ -91,8 +91,7 @@ class HostGround:
 
     def _replace(self, path: str, entry: Entry, content: Iterable[bytes]) -> None:
         """Renaming never writes through a link, and a running job never sees half a file."""
-        draft = os.path.join(os.path.dirname(path), f".gpufleet-{os.urandom(6).hex()}")
-        try:
+        with drafting(path) as draft:
             if entry.kind == LINK:
                 os.symlink(entry.link, draft)
             else:
@@ -100,11 +99,6 @@ class HostGround:
                     os.fchmod(file.fileno(), entry.mode)
                     file.writelines(content)
             self._hand_over(draft)
-            os.replace(draft, path)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft)
-            raise
 
     def _hand_over(self, path: str) -> None:
         if self.view.uid != os.getuid():

@@ -7,6 +7,8 @@ import os
 import posixpath
 from typing import NamedTuple
 
+from ..private_files import replace_file
+
 FILE_NAME = "view"
 
 
@@ -41,13 +43,9 @@ class View(NamedTuple):
         return posixpath.join(self.mounts[mount], posixpath.relpath(path, mount))
 
     def save(self, job_folder: str) -> None:
-        path = os.path.join(job_folder, FILE_NAME)
-        with open(path + ".draft", "w") as file:
-            json.dump(self._asdict(), file)
-            file.flush()
-            if self.has_outputs:
-                os.fsync(file.fileno())
-        os.replace(path + ".draft", path)
+        replace_file(
+            os.path.join(job_folder, FILE_NAME), json.dumps(self._asdict()), durable=self.has_outputs
+        )
 
 
 def load_view(job_folder: str) -> View | None:
