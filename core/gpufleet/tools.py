@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from gpufleet.errors import GpufleetError
 Progress = Callable[[str], None]
 
 _VERSION = r"\d+\.\d+\.\d+\S*"
-_PLATFORM_VARIABLE = "GPUFLEET_TOOL_PLATFORM"
+PLATFORM_VARIABLE = "GPUFLEET_TOOL_PLATFORM"
+"""Has the installer of conda-forge fetch for another platform than this one."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Program:
 
 def conda_forge(*specs: str) -> Installer:
     # -P keeps the user's working folder, which may hold any module, off the import path.
-    argv = (sys.executable, "-P", "-m", "gpufleet.tools", *specs)
+    argv = (sys.executable, "-P", "-m", "gpufleet.conda_installer", *specs)
     return Installer("conda-forge", argv, draws_progress=True)
 
 
@@ -138,7 +139,7 @@ def find_for_linux(program: Program, progress: Progress = _silent) -> Path:
             progress(f"Downloading {program.title} for {subdir} (needed only once)")
             installer, prefix = program.installers[0], Path(scratch, "prefix")
             try:
-                command = ["env", f"{_PLATFORM_VARIABLE}={subdir}", *installer.argv, str(prefix)]
+                command = ["env", f"{PLATFORM_VARIABLE}={subdir}", *installer.argv, str(prefix)]
                 _run(command, installer.timeout_seconds, scratch)
             except _Unusable as reason:
                 raise GpufleetError(
@@ -270,54 +271,3 @@ def _run(argv: list[str], timeout_seconds: float, scratch: str = "", stderr_to_t
         last_line = output.strip().rpartition("\n")[2].strip()
         raise _Unusable(last_line[:400] or f"it exited with code {process.returncode}")
     return output
-
-
-async def _install_packages(specs: list[str], prefix: Path) -> None:
-    import rattler
-
-    # The caches go with the scratch folder. They would never be read again.
-    gateway = rattler.Gateway(cache_dir=prefix.with_name("index"))
-    foreign = os.environ.get(_PLATFORM_VARIABLE)
-    platforms = [
-        rattler.Platform(foreign) if foreign else rattler.Platform.current(),
-        rattler.Platform("noarch"),
-    ]
-    virtual_packages: Sequence[rattler.VirtualPackage | rattler.GenericVirtualPackage] = (
-        [
-            rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
-            )
-            for name, version in (("__unix", "0"), ("__linux", "4.18"), ("__glibc", "2.28"))
-        ]
-        if foreign
-        else rattler.VirtualPackage.detect()
-    )
-    records = await rattler.solve(
-        ["conda-forge"], specs, gateway=gateway, platforms=platforms, virtual_packages=virtual_packages
-    )
-    # The binaries are static and can be moved. Their declared dependencies would add a whole Python.
-    names = {spec.split()[0] for spec in specs}
-    await rattler.install(
-        [record for record in records if record.name.normalized in names],
-        target_prefix=prefix,
-        platform=platforms[0],
-        cache_dir=prefix.with_name("packages"),
-        show_progress=os.isatty(2),
-    )
-
-
-def _conda_forge_main() -> None:
-    import asyncio
-
-    *specs, prefix = sys.argv[1:]
-    try:
-        asyncio.run(_install_packages(specs, Path(prefix)))
-    except Exception as error:
-        print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
-        os._exit(1)
-    # py-rattler's native threads outlive the event loop, and must not meet the interpreter's shutdown.
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _conda_forge_main()
