@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpufleet.agent.transfer.manifest import Tree
-from gpufleet.bundles.extraction import draft_in, extract, is_full, move_over
+from gpufleet.bundles.extraction import draft_in, extract, move_over
 from gpufleet.bundles.keeping import straight_from
 from gpufleet.bundles.progress import Meter
 from gpufleet.bundles.scanning import scan
 from gpufleet.bundles.selection import Selection
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.records.run import RunRecord
 from gpufleet_control.access.entry import check_job
 from gpufleet_control.job_files import Remark

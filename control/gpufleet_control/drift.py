@@ -74,9 +74,8 @@ def _unrecorded_machines(store: Store) -> Iterator[Drift]:
             yield Drift("backend", name, "unknown", f"Its machines could not be listed. {error}")
             continue
         for stray in strays:
-            if stray.kind != "foreign":
-                text = f"{stray.label} has this project's mark but no record. Run `gpufleet doctor`."
-                yield Drift("machine", stray.machine.name, "unrecorded", text)
+            text = f"{stray.label} has this project's mark but no record. Run `gpufleet doctor`."
+            yield Drift("machine", stray.machine.name, "unrecorded", text)
 
 
 def _missing_replicas(context: Context, sightings: list[Sighting]) -> Iterator[Drift]:

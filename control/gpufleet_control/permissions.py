@@ -42,8 +42,7 @@ def require_entry(context: Context, run: RunRecord, rank: int) -> None:
     store = context.store
     if store.role == "admin":
         return
-    spec, instance_id = spec_of(store, run), run.jobs[rank].instance_id
-    instance = store.instances.get(instance_id) if instance_id else None
+    spec, instance = spec_of(store, run), store.instances.host_of(run.jobs[rank])
     reach = reach_of(spec, store.settings().host_folders) if spec else None
     if spec and instance and instance.backend == LOCAL:
         reach = "a job on the server's own machine"

@@ -1,6 +1,5 @@
 """`project.uploads`: how a server's client sends files, a manifest first and then the chunks that are new."""
 
-import errno
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -9,7 +8,7 @@ from gpufleet.agent.transfer.manifest import CHUNK_BYTES, chunk_sizes, decode
 from gpufleet.agent.wire import AgentError
 from gpufleet.bundles import keeping
 from gpufleet.bundles.progress import size_text
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.hosts.transfer import Parcel
 from gpufleet.store.project import Store
 from gpufleet_control.api import Api, served
@@ -81,6 +80,6 @@ def _with_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full(error):
             raise
         raise GpufleetError("The server has no room for the files. Tell its admin.") from None

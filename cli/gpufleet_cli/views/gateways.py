@@ -9,9 +9,9 @@ from gpufleet.planning.gateways import dns_record
 from gpufleet.records.gateway import GatewayRecord
 from gpufleet.spec.gateways import AcmeCertificate, GatewaySpec
 from gpufleet_cli.terminal import plain, table
-from gpufleet_cli.views.units import ago, hourly
 from gpufleet_control.changes import GatewayChange
 from gpufleet_control.gateway_listings import GatewayListing
+from gpufleet_control.units import ago, hourly
 
 _STYLES = {"running": "green", "failed": "red", "unreachable": "red"}
 

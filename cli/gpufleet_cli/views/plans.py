@@ -63,7 +63,7 @@ def _parts(review: Review, verbose: bool) -> Iterator[RenderableType]:
         rows += [("Warning", warning) for warning in warnings_of(change)]
         yield from _entry(change.action, f"{change.spec.type} {change.name}", rows)
         if change.offers:
-            yield _indented(offers_table(change.offers))
+            yield indented(offers_table(change.offers))
     for removal in review.removals:
         rows = [("Dropped by", str(removal.folder))]
         rows.append(("Stays", removal.kept) if removal.kept else ("Effect", removal.effect))
@@ -71,7 +71,7 @@ def _parts(review: Review, verbose: bool) -> Iterator[RenderableType]:
     if review.drift is not None:
         yield Text("Drift", "bold yellow") if review.drift else Text("No drift\n", "dim")
     if review.drift:
-        yield _grid((f"{each.type} {each.name}", each.message) for each in review.drift)
+        yield fact_grid((f"{each.type} {each.name}", each.message) for each in review.drift)
     for warning in review.warnings:
         yield Text.assemble(("Warning: ", "yellow"), plain(warning))
     if not any(change.problem for change in review.changes):
@@ -83,17 +83,17 @@ def _parts(review: Review, verbose: bool) -> Iterator[RenderableType]:
 def _entry(action: str, subject: str, rows: Iterable[tuple[str, str]]) -> Iterator[RenderableType]:
     sign, style, words = ACTIONS[action]
     yield Text.assemble((f"{sign} {subject}", f"bold {style}"), f" ({words})")
-    yield _grid(rows)
+    yield fact_grid(rows)
 
 
-def _grid(rows: Iterable[tuple[str, str]]) -> RenderableType:
+def fact_grid(rows: Iterable[tuple[str, str]]) -> RenderableType:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, text in rows:
         grid.add_row(plain(label, "yellow" if label == "Warning" else ""), plain(text))
-    return _indented(grid)
+    return indented(grid)
 
 
-def _indented(view: RenderableType) -> RenderableType:
+def indented(view: RenderableType) -> RenderableType:
     return Padding(view, (0, 0, 1, 2), expand=False)

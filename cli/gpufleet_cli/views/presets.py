@@ -2,8 +2,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from gpufleet.planning.descriptions import describe_rental
@@ -14,7 +12,8 @@ from gpufleet.spec.presets import PresetSpec
 from gpufleet.spec.values import format_duration
 from gpufleet_cli.terminal import plain, table
 from gpufleet_cli.views.offers import offer_json, offers_table
-from gpufleet_cli.views.units import ago
+from gpufleet_cli.views.plans import fact_grid, indented
+from gpufleet_control.units import ago
 
 if TYPE_CHECKING:
     from gpufleet_control.presets.plans import SearchPlan
@@ -27,21 +26,16 @@ def search_view(project: str, plan: "SearchPlan", *, keeps_service: bool) -> Ren
     title = (
         f"~ preset {plan.resumes.name}" if plan.resumes else f"+ preset {plan.spec.name or plan.spec.source}"
     )
-    details = Table.grid(padding=(0, 2))
-    details.add_column(style="dim", no_wrap=True)
-    details.add_column(overflow="fold")
-    for label, text in (("Project", project), *_facts(plan)):
-        details.add_row(label, plain(text))
+    rows = [("Project", project), *_facts(plan)]
     if keeps_service:
-        details.add_row(
-            "Afterwards", "the best keeps serving until you stop it, at further cost if it is rented"
+        rows.append(
+            ("Afterwards", "the best keeps serving until you stop it, at further cost if it is rented")
         )
-    for warning in plan.warnings:
-        details.add_row(Text("Warning", "yellow"), plain(warning))
-    parts = [details, *([offers_table(plan.change.offers)] if plan.change.rentals else [])]
+    rows += [("Warning", warning) for warning in plan.warnings]
     return Group(
         Text.assemble(plain(title, "bold green"), " (resume)" if plan.resumes else " (create)"),
-        *(Padding(part, (0, 0, 1, 2), expand=False) for part in parts),
+        fact_grid(rows),
+        *([indented(offers_table(plan.change.offers))] if plan.change.rentals else []),
         plain(_price_line(plan), "bold"),
     )
 

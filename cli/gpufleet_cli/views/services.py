@@ -11,9 +11,9 @@ from gpufleet.records.job import JobRecord
 from gpufleet.records.replicas import Membership, ServiceState
 from gpufleet.records.run import RunRecord
 from gpufleet.records.service import Group
-from gpufleet_cli.views.units import ago, hourly
 from gpufleet_control.changes import RunChange, ServicePlan
 from gpufleet_control.listings import RunListing
+from gpufleet_control.units import ago, hourly
 
 
 def service_facts(change: RunChange, plan: ServicePlan) -> Iterator[tuple[str, str]]:

@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from gpufleet.records.volume import VolumeRecord
 from gpufleet.spec.values import format_duration
 from gpufleet_cli.terminal import plain, table
-from gpufleet_cli.views.units import ago, ahead
 from gpufleet_control.changes import VolumeChange
+from gpufleet_control.units import ago, ahead
 from gpufleet_control.volumes import VolumeListing
 
 _HEADINGS = ("NAME", "BACKEND", "SIZE", "PRICE", "STATUS", "USED BY", "CLEANUP")

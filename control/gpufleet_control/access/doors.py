@@ -120,7 +120,7 @@ class Doors(Api):
 
     def shares_ports(self, run: RunRecord, rank: int) -> bool:
         """Whether a job is a plain process on this machine, and so has its ports itself."""
-        instance, spec = self.store.instances.get(run.jobs[rank].instance_id or ""), spec_of(self.store, run)
+        instance, spec = self.store.instances.host_of(run.jobs[rank]), spec_of(self.store, run)
         return bool(instance and spec and not instance.target and image_for(spec, instance, None) is None)
 
     def _pod(

@@ -110,11 +110,6 @@ def entry_options(store: Store, run: RunRecord, rank: int, entry: Entry) -> list
     ]
 
 
-def ssh_options(context: Context, run: RunRecord, job: int = 0) -> tuple[list[str], str]:
-    """Return options and a destination that take ssh, scp or sftp into a job."""
-    return entry_options(context.store, run, job, open_entry(context, run, job)), run.jobs[job].name
-
-
 def _await_start(context: Context, agent: Agent, run: RunRecord, job_id: str) -> None:
     while (status := agent.job(job_id)) and not status.finished and not status.started_at:
         agent.advance(status)

@@ -78,8 +78,7 @@ class Stanzas:
 
     def login_name(self, store: Store, run: RunRecord, rank: int) -> str:
         """Every container takes one fixed name. A plain process is entered as its host's login."""
-        instance_id = run.jobs[rank].instance_id
-        instance = store.instances.get(instance_id) if instance_id else None
+        instance = store.instances.host_of(run.jobs[rank])
         spec = spec_of(store, run) if instance else None
         if instance is None or spec is None or image_for(spec, instance, None):
             return _CONTAINER_LOGIN

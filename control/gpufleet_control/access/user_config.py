@@ -7,8 +7,7 @@ import hmac
 import os
 import re
 import shlex
-import shutil
-import tempfile
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -137,15 +136,7 @@ def _prepend(file: Path, text: bytes) -> None:
     # With our line above its mark, no editor would know its encoding any more.
     if content.startswith(codecs.BOM_UTF8) or encoding_of(content) != "utf-8":
         raise GpufleetError(f"OpenSSH cannot read {file}. Save it as UTF-8 without a byte order mark.")
-    descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".gpufleet-")
-    try:
-        with os.fdopen(descriptor, "wb") as output:
-            output.write(text)
-            if file.exists():
-                output.write(b"\n" + content)
-                shutil.copymode(file, draft)
-            output.flush()
-            os.fsync(descriptor)
-        os.replace(draft, file)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    if file.exists():
+        write_file(file, text + b"\n" + content, mode=stat.S_IMODE(file.stat().st_mode))
+    else:
+        write_file(file, text)

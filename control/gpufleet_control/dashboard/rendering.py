@@ -1,7 +1,6 @@
 """Templates, and the route that gives every answer its checks, headers and error page."""
 
 from collections.abc import Callable, Coroutine
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -19,15 +18,11 @@ from gpufleet.spec.values import format_duration
 from gpufleet_control.api import Forbidden
 from gpufleet_control.dashboard import browsers
 from gpufleet_control.dashboard.sessions import KEY_HEADER, SignedOut
+from gpufleet_control.units import ago
 
 
 def _briefly(seconds: float) -> str:
     return " ".join(format_duration(seconds).split()[:2])
-
-
-def _ago(moment: datetime) -> str:
-    seconds = (utc_now() - moment).total_seconds()
-    return "just now" if seconds < 60 else f"{format_duration(seconds).split()[0]} ago"
 
 
 _TEMPLATES = Environment(
@@ -40,7 +35,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters.update(
     dollars=lambda amount: f"${amount:,.2f}",
     briefly=_briefly,
-    ago=_ago,
+    ago=ago,
     seconds_ahead=lambda moment: max(0, round((moment - utc_now()).total_seconds())),
     segment=lambda name: quote(name, safe=""),
 )

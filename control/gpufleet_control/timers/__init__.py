@@ -73,11 +73,11 @@ def is_installed(name: str, scheduler: Scheduler, account: Account | None = None
     return _SCHEDULERS[scheduler].is_installed(name, account or Account.current())
 
 
-def obstacle(name: str, scheduler: Scheduler, account: Account | None = None) -> str | None:
+def obstacle(name: str, scheduler: Scheduler) -> str | None:
     """Say why the scheduler will not fire the timer."""
-    if not is_installed(name, scheduler, account):
+    if not is_installed(name, scheduler):
         return f"It has been removed from {scheduler}, or switched off there."
-    if not _SCHEDULERS[scheduler].is_running(account or Account.current()):
+    if not _SCHEDULERS[scheduler].is_running(Account.current()):
         return f"It cannot fire, as {scheduler} is not running."
     return None
 

@@ -1,8 +1,9 @@
 """The files from which a scheduler reads its jobs."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
+
+from gpufleet.store.files import write_file
 
 
 def are_current(folder: Path, files: Mapping[str, str]) -> bool:
@@ -16,11 +17,5 @@ def write(folder: Path, files: Mapping[str, str]) -> None:
     """Replace each file in one step, so that a working timer is never left with half a definition."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        draft = folder / f".{name}.{os.getpid()}"
-        try:
-            draft.write_bytes(text.encode())
-            # launchd refuses a file that the group can write, which a umask of 002 would make.
-            draft.chmod(0o644)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        # launchd refuses a file that the group can write, which a umask of 002 would make.
+        write_file(folder / name, text.encode(), mode=0o644)

@@ -64,10 +64,6 @@ def move_over(source: Path, target: Path) -> None:
         source.replace(target)
 
 
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
 def _ending_properly(pieces: Iterable[bytes], target: Path) -> Iterator[bytes]:
     """tarfile takes anything that is not a header for the end, such as an engine's error message."""
     tail = b""

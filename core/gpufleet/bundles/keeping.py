@@ -1,6 +1,5 @@
 """Bundles in the project's store, from where runs get them however the originals change."""
 
-import errno
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -25,7 +24,7 @@ from gpufleet.bundles.history import git_folder
 from gpufleet.bundles.packing import Bundle, Source
 from gpufleet.bundles.progress import Meter, size_text
 from gpufleet.bundles.shared import SharedBundles
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.hosts.transfer import Parcel
 from gpufleet.store.files import names_in, write_file
 from gpufleet.store.locks import LockHeld, Locks
@@ -52,7 +51,7 @@ def keep(store: Store, bundle: Bundle, say: Callable[[str], None] = lambda _: No
             trees = [_with_history(store, source, bundle.single_branch) for source in bundle.sources]
             write_file(_folder(store) / "ids" / bundle.id, blobs.add(encode(trees)).encode())
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full(error):
             raise
         raise GpufleetError(
             f"There is no room in {store.folder} for a copy of the run's files ({size_text(total)}). "

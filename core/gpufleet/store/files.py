@@ -8,6 +8,9 @@ from pathlib import Path
 from gpufleet.errors import GpufleetError
 from gpufleet.spec.text import Unreadable, read_text
 
+_PRIVATE = 0o600
+"""The mode that a draft is made with."""
+
 
 def private_folder(path: Path) -> Path:
     """Make a folder, and any missing parents, that only this user can enter."""
@@ -17,11 +20,13 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def write_file(path: Path, content: bytes, *, replace: bool = True) -> None:
-    """Write a file of mode 0600. Without `replace`, the first of several writers wins."""
+def write_file(path: Path, content: bytes, *, replace: bool = True, mode: int = _PRIVATE) -> None:
+    """Without `replace`, the first of several writers wins."""
     descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".draft-")
     try:
         with os.fdopen(descriptor, "wb") as file:
+            if mode != _PRIVATE:
+                os.fchmod(descriptor, mode)
             file.write(content)
             file.flush()
             os.fsync(descriptor)

@@ -1,6 +1,5 @@
 """Where a project's records are kept: the one interface, and its form on this machine's disk."""
 
-import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.store.files import names_in, private_folder, write_file
 
 T = TypeVar("T")
@@ -150,7 +149,7 @@ class Folder:
             try:
                 write_file(self.path / name, content)
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or self.ballast is None:
+                if not is_full(error) or self.ballast is None:
                     raise
                 self.ballast.unlink(missing_ok=True)
                 write_file(self.path / name, content)

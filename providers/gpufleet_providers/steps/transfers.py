@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpufleet.bundles.extraction import extract, is_full
+from gpufleet.bundles.extraction import extract
 from gpufleet.bundles.keeping import kept
 from gpufleet.bundles.outputs import Output, SavedOutputs, saved_names
 from gpufleet.bundles.progress import Meter, size_text
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.hosts.client import Agent
 from gpufleet.hosts.transfer import Download, release_outputs, send
 from gpufleet.records.instance import InstanceRecord

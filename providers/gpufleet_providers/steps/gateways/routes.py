@@ -192,7 +192,7 @@ def _with_keys(
     }
     problems = []
     for run in replicas:
-        instance = context.store.instances.get(run.job.instance_id or "-")
+        instance = context.store.instances.host_of(run.job)
         if instance and instance.target and (afresh or run.job.id not in admitted):
             try:
                 if admission := _admit(context, gateway, instance, run.job.id):

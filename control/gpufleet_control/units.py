@@ -1,3 +1,5 @@
+"""Times and prices, as both the CLI and the dashboard word them."""
+
 from datetime import UTC, datetime
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
