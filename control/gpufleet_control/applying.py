@@ -62,10 +62,10 @@ class Applier:
     def _submit(self, change: RunChange) -> None:
         if change.over:
             self._audience.skipped(change)
-            self._declare(change, change.run)
+            declare(self._project, self._review, change, change.run)
         else:
             self.submitted.append(self._project.submit(change, allow_downtime=True))
-            self._declare(change, self.submitted[-1])
+            declare(self._project, self._review, change, self.submitted[-1])
 
     def _provide(self, change: FleetChange | VolumeChange | GatewayChange) -> None:
         project, audience = self._project, self._audience
@@ -84,16 +84,9 @@ class Applier:
         except (GpufleetError, KeyboardInterrupt):
             # What was half made may be billing, so a prune must know of it too.
             with suppress(GpufleetError):
-                self._declare(change)
+                declare(self._project, self._review, change)
             raise
-        self._declare(change)
-
-    def _declare(self, change: Change, run: RunRecord | None = None) -> None:
-        """Put a change that has been carried out down to the folders that it came from."""
-        for folder in self._review.folders:
-            for declared in folder.declared:
-                if (declared.kind, declared.name) == (kind_of(change.spec.type), change.name):
-                    self._project.folders.declare(folder.id, declared, run)
+        declare(self._project, self._review, change)
 
     def _prune(self, removals: Sequence[Removal]) -> None:
         """One that will not go must not leave the rest billing."""
@@ -105,3 +98,11 @@ class Applier:
             except GpufleetError as error:
                 failure, self.pruned_all = error, False
             self._audience.pruned(removal, failure)
+
+
+def declare(project: "Project", review: Review, change: Change, run: RunRecord | None = None) -> None:
+    """Put a change that has been carried out down to the folders that it came from."""
+    for folder in review.folders:
+        for declared in folder.declared:
+            if (declared.kind, declared.name) == (kind_of(change.spec.type), change.name):
+                project.folders.declare(folder.id, declared, run)

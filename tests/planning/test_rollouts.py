@@ -79,6 +79,22 @@ def test_an_update_that_never_becomes_ready_is_undone():
     assert world.service.failure.reason == "ready_timeout_exceeded"
 
 
+def test_scaling_and_the_fate_of_each_update_are_events():
+    world = World(replicas="1..2", scaling=SCALING).settle()
+    world.apply(commands=["two"])
+    world.step()
+    world.fail(world.starting[0])
+    world.settle().apply(commands=["three"])
+    world.settle().rps = 90
+    world.step(3600)
+
+    assert world.events == [
+        ("run.rollout", "Version 2 has failed, so version 1 stays."),
+        ("run.rollout", "Version 3 has taken over."),
+        ("run.scaled", "Scaling from 1 to 2: 90 requests a second."),
+    ]
+
+
 def test_settings_that_no_replica_depends_on_restart_none():
     world = World(replicas=2).settle()
     world.apply(replicas=3, auth=False, rate_limits=[{"rps": 1}], priority=5)

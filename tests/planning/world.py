@@ -3,10 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from gpufleet.agent.protocol import Serving
-from gpufleet.planning.services.outcomes import reviewed
 from gpufleet.planning.services.replicas import new_replica, new_version, place, publication_of
-from gpufleet.planning.services.rollouts import next_moves, settled
-from gpufleet.planning.services.scaling import rescaled
+from gpufleet.planning.services.revising import revised
+from gpufleet.planning.services.rollouts import next_moves
 from gpufleet.planning.services.updates import as_update
 from gpufleet.records.service import ServiceRecord
 from gpufleet.records.traffic import Traffic
@@ -30,6 +29,7 @@ class World:
             id="s", name="web", user="me", submitted_at=NOON, publication=publication, version=version
         )
         self.runs, self.busy, self.rps, self.held = {}, set(), 0.0, 0
+        self.events = []
 
     @property
     def live(self):
@@ -61,8 +61,9 @@ class World:
             routed_to=[run.job.id for run in self.serving],
             watched_seconds=1000,
         )
-        service = reviewed(self.service, [self.runs[key] for key in self.service.members], self.now)
-        service = settled(rescaled(service, self.live, traffic, self.now), self.live, self.now)
+        members = [self.runs[key] for key in self.service.members]
+        service, events = revised(self.service, members, self.live, traffic, self.now)
+        self.events += events
         moves = next_moves(service, self.live, traffic, self.now)
         for group, slot in moves.add:
             run = new_replica(service, self.spec, group, slot, self.now)
@@ -84,7 +85,7 @@ class World:
         self.runs[run.id] = self.runs[run.id].with_job(run.job.id, lambda job: job.but(**changes))
 
     def membership(self, run, **changes):
-        self.runs[run.id] = self.runs[run.id].but(replica=self.runs[run.id].replica.but(**changes))
+        self.runs[run.id] = self.runs[run.id].with_membership(**changes)
 
     def load(self, run):
         self.edit(run, serving=Serving(ready=True, was_ready=True))

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import datetime
 
 from gpufleet.hosts.client import HostError, Unreachable
-from gpufleet.planning.services.outcomes import describe_undoing, is_late, reviewed
+from gpufleet.planning.services.outcomes import is_late
 from gpufleet.planning.services.replicas import new_replica, place, replica_spec
-from gpufleet.planning.services.rollouts import is_current, next_moves, settled
-from gpufleet.planning.services.scaling import rescaled
+from gpufleet.planning.services.revising import revised
+from gpufleet.planning.services.rollouts import is_current, next_moves
 from gpufleet.records.base import utc_now
 from gpufleet.records.event import SYSTEM
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.replicas import Ending
 from gpufleet.records.run import RunRecord, Wait
 from gpufleet.records.service import Group, ServiceRecord
-from gpufleet.records.traffic import Traffic
 from gpufleet.spec.runs import ServiceSpec
 from gpufleet.store.project import Store
 from gpufleet_providers.steps.collecting import collect_job
@@ -130,7 +128,7 @@ def _step(context: Context, before: ServiceRecord, attended: bool) -> tuple[bool
     # A teammate's watcher would take the quiet of its own proxy for the end of the submitter's requests.
     counts = _needs_traffic(before, replicas) and (attended or before.home is None)
     traffic, now = traffic_of(context, before) if counts else None, utc_now()
-    service, events = _revised(store, before, replicas, traffic, now)
+    service, events = revised(before, members_of(store, before, replicas), replicas, traffic, now)
     moves = next_moves(service, replicas, traffic, now)
     service, added = _with_replicas(store, service, replicas, moves.add, attended)
     for run in moves.drain:
@@ -149,22 +147,6 @@ def _step(context: Context, before: ServiceRecord, attended: bool) -> tuple[bool
     if service.publication.routed:
         _tell_routers(context, _replacing(replicas, leaving))
     return bool(moves) or service.ending != before.ending, moves.stop
-
-
-def _revised(
-    store: Store, before: ServiceRecord, replicas: Sequence[RunRecord], traffic: Traffic | None, now: datetime
-) -> tuple[ServiceRecord, list[tuple[str, str]]]:
-    """Return a service as its replicas and its traffic leave it, and the kinds and texts of the events in that."""
-    checked = reviewed(before, members_of(store, before, replicas), now)
-    undone = checked.version.number != before.version.number
-    events = [("run.rollout", describe_undoing(before.version, checked.version))] if undone else []
-    if checked.ending:
-        return checked, events
-    scaled = rescaled(checked, replicas, traffic, now)
-    service = settled(scaled, replicas, now)
-    events += [("run.scaled", note.text) for note in scaled.notes if note not in checked.notes]
-    events += [("run.rollout", note.text) for note in service.notes if note not in scaled.notes]
-    return service, events
 
 
 def _replacing(runs: Sequence[RunRecord], fresher: Sequence[RunRecord]) -> list[RunRecord]:
