@@ -1,6 +1,7 @@
 """Jobs without an image."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,17 @@ import pytest
 from gpufleet.agent.processes import find_process
 from gpufleet.agent.protocol import Claim, Mount
 from tests.hosts.access import Visitor
-from tests.hosts.jobs import SAVES_ON_INTERRUPT, SECRET, agent_of, diagnostics, ending, log_of, run, start
+from tests.hosts.jobs import (
+    SAVES_ON_INTERRUPT,
+    SECRET,
+    agent_of,
+    diagnostics,
+    ending,
+    eventually,
+    log_of,
+    run,
+    start,
+)
 from tests.shared import require
 
 pytestmark = pytest.mark.slow
@@ -25,6 +36,17 @@ def test_the_log_is_exactly_the_jobs_bytes(agent, shell):
     assert result.log == b"a\nb\nc\nd\r\n\xff"
     assert result.ending == ("failed", "container_exited_with_error", 3)
     assert result.status.log_bytes == len(result.log)
+
+
+def test_a_flood_arrives_whole_and_its_unfinished_line_shows_while_the_job_runs(agent, tmp_path):
+    flood = random.Random(0).randbytes(3 * 2**20) + b"\r50%"
+    (tmp_path / "flood").write_bytes(flood)
+    job_id = start(agent, f"cat {tmp_path}/flood; exec sleep 600")
+
+    eventually(lambda: agent.job(job_id).log_bytes >= len(flood))
+    agent.stop(job_id, abort=True)
+
+    assert log_of(agent, job_id) == flood
 
 
 def test_a_signal_is_its_number_plus_128(agent):

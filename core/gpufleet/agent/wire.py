@@ -34,7 +34,8 @@ class Caller:
     def send(self, payload: bytes = b"", **frame: object) -> None:
         if payload:
             frame["payload_bytes"] = len(payload)
-        sys.stdout.buffer.write(MARK + json.dumps(frame, separators=(",", ":")).encode() + b"\n" + payload)
+        sys.stdout.buffer.write(MARK + json.dumps(frame, separators=(",", ":")).encode() + b"\n")
+        sys.stdout.buffer.write(payload)
         sys.stdout.buffer.flush()
         self._sent_at = time.monotonic()
 

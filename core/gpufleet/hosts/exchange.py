@@ -18,6 +18,8 @@ from gpufleet.hosts.transports import Transport
 MAX_STDERR_BYTES = 16 * 1024
 MAX_FRAME_BYTES = 64 * 2**20
 """Of a frame, and of its payload."""
+PIPE_BYTES = 64 * 1024
+"""All that a pipe holds. Asking it for more only maps fresh memory at every read."""
 Frame = dict[str, Any]
 Supply = Callable[[bytes], Iterator[bytes]]
 """Takes what the agent wants, and yields the answer no faster than it can be sent."""
@@ -157,7 +159,7 @@ class _Pipes:
             if self._stderr in ready:
                 self._read_errors()
             if self._stdout in ready:
-                chunk = os.read(self._stdout, 2**20)
+                chunk = os.read(self._stdout, PIPE_BYTES)
                 if not chunk:
                     raise self._ended()
                 self._output += chunk

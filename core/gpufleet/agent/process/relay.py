@@ -5,20 +5,16 @@ It does for a process what Docker does for a container: the job loses nothing if
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import select
 import signal
-import struct
 import subprocess
-import termios
 import time
 from contextlib import suppress
 from typing import Any
 
 from ..diagnostics import note
-from ..environment import COLUMNS, ROWS
 from ..job_log import LogWriter
 from ..machine import LINUX
 from ..processes import find_process
@@ -27,6 +23,7 @@ from ..wire import describe_crash
 from . import namespace
 from .account import Account
 from .context import Context, listen, tell_context
+from .terminal import open_terminal, read_burst
 from .trace import Trace, TraceFile, job_processes, kill_all
 from .workspace import Workspace
 
@@ -43,7 +40,7 @@ def relay(orders: dict[str, Any]) -> None:
             # Orphans become this process's children, so neither setsid nor a double fork escapes.
             namespace.call_libc("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         wakeups = _child_wakeups()
-        terminal, job_side = _open_terminal()
+        terminal, job_side = open_terminal()
         listener = listen(folder)
         main = _start(orders, job_side)
     except Exception as error:
@@ -64,7 +61,7 @@ def relay(orders: dict[str, Any]) -> None:
         kill_all(lambda: job_processes(trace, None if LINUX else orders["token"]))
         _reap()
     while select.select([terminal], [], [], 0)[0]:
-        log.write(os.read(terminal, 65536))
+        log.write(read_burst(terminal))
     trace_file.write({**trace, "exit_code": code, "exited_at": time.time(), "log_bytes": log.size})
 
 
@@ -84,16 +81,6 @@ def _child_wakeups() -> int:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     return reader
-
-
-def _open_terminal() -> tuple[int, int]:
-    """On a terminal, programs flush every line. This one passes their bytes on unchanged."""
-    terminal, job_side = os.openpty()
-    settings = termios.tcgetattr(job_side)
-    settings[1] &= ~termios.OPOST
-    termios.tcsetattr(job_side, termios.TCSANOW, settings)
-    fcntl.ioctl(job_side, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
-    return terminal, job_side
 
 
 def _start(orders: dict[str, Any], output: int) -> subprocess.Popen[bytes]:
@@ -152,7 +139,7 @@ def _copy_until_exit(main: int, terminal: int, wakeups: int, log: LogWriter) -> 
     while True:
         ready = select.select([terminal, wakeups], [], [])[0]
         if terminal in ready:
-            log.write(os.read(terminal, 65536))
+            log.write(read_burst(terminal))
         if wakeups in ready:
             os.read(wakeups, 4096)
             code = (_reap() or {}).get(main)
