@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--megabytes", type=int, default=1024, help="what the process of `output` prints")
+    parser.add_argument("--megabytes", type=int, default=1024, help="what the jobs of `output` print")
     parser.add_argument("--dstack", type=Path, default=Path(".venv/peers/dstack/bin/dstack"))
     given = parser.parse_args()
     if unknown := set(given.rows) - set(ROWS):
