@@ -15,7 +15,7 @@ from gpufleet.spec.schema import DOCUMENTS, Key, keys_of, models_under
 from gpufleet.spec.services import ServiceSpec
 from gpufleet.spec.settings import BackendSettings, Settings
 from gpufleet.spec.values import Range, format_duration
-from gpufleet_cli.main import app
+from gpufleet_cli.main import build_app
 from gpufleet_providers.clouds.registry import BUILT_IN
 
 FOLDER = Path(__file__).parent / "reference"
@@ -34,7 +34,7 @@ def pages() -> dict[str, str]:
 
 
 def commands(command: Any = None, path: str = "gpufleet") -> Iterator[tuple[str, Any]]:
-    command = command or get_command(app)
+    command = command or get_command(build_app())
     yield path, command
     for name, inner in sorted(getattr(command, "commands", {}).items()):
         if not inner.hidden:

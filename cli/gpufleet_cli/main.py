@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -9,75 +10,35 @@ import typer
 
 from gpufleet.errors import GpufleetError
 from gpufleet.startup import collect_less
-from gpufleet_cli.commands import (
-    apply,
-    attach,
-    completion,
-    cost,
-    cp,
-    delete,
-    doctor,
-    event,
-    fleet,
-    gateway,
-    init,
-    metrics,
-    offer,
-    preset,
-    project,
-    pulumi,
-    reconcile,
-    runs,
-    schema,
-    secret,
-    server,
-    teardown,
-    token,
-    ui,
-    user,
-    validate,
-    volume,
-)
 
-app = typer.Typer(
-    help="Rent GPU machines, run containers on them, and give the machines back.",
-    epilog="Example: gpufleet apply -f task.dstack.yml",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for module in (
-    init,
-    apply,
-    delete,
-    validate,
-    offer,
-    runs,
-    attach,
-    cp,
-    fleet,
-    gateway,
-    volume,
-    preset,
-    secret,
-    project,
-    token,
-    cost,
-    metrics,
-    event,
-    ui,
-    reconcile,
-    teardown,
-    server,
-    user,
-    doctor,
-    schema,
-    completion,
-    pulumi,
-):
-    module.register(app)
+_MODULES = (
+    "init", "apply", "delete", "validate", "offer", "runs", "attach", "cp", "fleet", "gateway", "volume",
+    "preset", "secret", "project", "token", "cost", "metrics", "event", "ui", "reconcile", "teardown",
+    "server", "user", "doctor", "schema", "completion", "pulumi",
+)  # fmt: skip
+_MODULE_OF = {
+    **{name: name for name in _MODULES if name != "runs"},
+    **dict.fromkeys(["ps", "logs", "stop"], "runs"),
+    "preview": "apply",
+    "exec": "attach",
+}
+
+
+def build_app(command: str | None = None) -> typer.Typer:
+    """Given a command that we know, leave out the other modules, which take longer to set up than `ps` runs."""
+    app = typer.Typer(
+        help="Rent GPU machines, run containers on them, and give the machines back.",
+        epilog="Example: gpufleet apply -f task.dstack.yml",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in [_MODULE_OF[command]] if command in _MODULE_OF else _MODULES:
+        import_module(f"gpufleet_cli.commands.{name}").register(app)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -88,7 +49,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
     version: Annotated[
@@ -102,7 +62,7 @@ def main() -> None:
     collect_less()
     arguments, debug = _without_debug(sys.argv[1:])
     try:
-        app(arguments, prog_name="gpufleet")
+        build_app(arguments[0] if arguments else None)(arguments, prog_name="gpufleet")
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -20,8 +20,8 @@ from gpufleet.store.project import Home, Store
 from gpufleet.store.servers import open_here
 from gpufleet.tools import find_pulumi
 from gpufleet_providers.steps.context import Context
+from gpufleet_providers.steps.machines.inquiries import look_at_market
 from gpufleet_providers.steps.machines.roster import Roster
-from gpufleet_providers.steps.machines.survey import look_at_market
 from gpufleet_providers.steps.volumes import VolumePlan, plan_volume
 
 _EXPORT_SECONDS = 120

@@ -27,8 +27,8 @@ from gpufleet.records.service import Group, ServiceRecord
 from gpufleet.spec.runs import JobSpec, ServiceSpec
 from gpufleet_providers.refusal import Refusal
 from gpufleet_providers.route import Route
-from gpufleet_providers.steps.collecting import as_seen
 from gpufleet_providers.steps.gateways.choice import gateway_for
+from gpufleet_providers.steps.observing import as_seen
 from gpufleet_providers.steps.services import service_named
 from pulumi_gpufleet.arguments import ServiceArgs
 from pulumi_gpufleet.fleet import Fleet

@@ -12,6 +12,7 @@ from gpufleet.records.base import utc_now
 from gpufleet.records.event import SYSTEM, Delivery, Event
 from gpufleet.store.project import Store
 from gpufleet_control.costs import budget_uses
+from gpufleet_control.watcher.needs import has_announcements
 
 GIVE_UP_AFTER = timedelta(hours=6)
 BUDGET_MARKS = (1.0, 0.8)
@@ -25,16 +26,6 @@ class _NotAccepted(GpufleetError):
     def __init__(self, why: str, *, final: bool = False) -> None:
         super().__init__(why)
         self.final = final
-
-
-def has_webhook(store: Store) -> bool:
-    with suppress(GpufleetError):
-        return store.settings().webhook is not None
-    return False
-
-
-def has_announcements(store: Store) -> bool:
-    return bool(store.events.outbox.keys()) and has_webhook(store)
 
 
 def announce(store: Store) -> list[str]:

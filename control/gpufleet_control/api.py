@@ -1,11 +1,13 @@
 """Which methods of `Project` have an HTTP form, and who may call them.
 
 A method with `@served(role)` gets a route, an OpenAPI entry and a client from its annotations. One without is not
-served. Arguments and results must be values that pydantic can serialise, and their types importable at run time.
+served. Arguments and results must be values that pydantic can serialise. Their types must be importable at run time,
+from the method's own module or from `vocabulary`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any, Generic, Self, TypeVar, overload
 
 from gpufleet.errors import GpufleetError
@@ -59,10 +61,15 @@ class Api:
 
 
 class Part(Generic[A]):
-    """Puts a group on `Project`: `secrets = Part(Secrets)`."""
+    """Puts a group on `Project`: `secrets: Part[Secrets] = Part("secrets:Secrets")`. It is imported on use."""
 
-    def __init__(self, kind: type[A]) -> None:
-        self.kind = kind
+    def __init__(self, kind: str) -> None:
+        self._kind = f"gpufleet_control.{kind}"
+
+    @property
+    def kind(self) -> type[A]:
+        kind: type[A] = resolve_name(self._kind)
+        return kind
 
     @overload
     def __get__(self, project: None, owner: type) -> Self: ...

@@ -17,8 +17,8 @@ from gpufleet_control.fleets import demand_of, fleet_spec, observe_fleet, update
 from gpufleet_providers.steps.collecting import conclude
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.jobs import release_places
+from gpufleet_providers.steps.machines.inquiries import look_at_market
 from gpufleet_providers.steps.machines.roster import Roster
-from gpufleet_providers.steps.machines.survey import look_at_market
 from gpufleet_providers.steps.machines.tending import note_if_gone
 from gpufleet_providers.steps.placing import assign, reserve
 

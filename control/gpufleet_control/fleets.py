@@ -22,9 +22,9 @@ from gpufleet.store.project import Store
 from gpufleet_control.engine import Stack, fleet_stack, hold_stack
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.jobs import spec_of
+from gpufleet_providers.steps.machines.inquiries import look_at_market
 from gpufleet_providers.steps.machines.returning import condemn, condemn_together, give_back, vacated
 from gpufleet_providers.steps.machines.roster import Roster
-from gpufleet_providers.steps.machines.survey import look_at_market
 from gpufleet_providers.steps.placing import assign
 from gpufleet_providers.steps.volume_mounts import volume_options
 

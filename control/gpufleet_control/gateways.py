@@ -22,8 +22,8 @@ from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.gateways.routes import give_routes
 from gpufleet_providers.steps.gateways.serving import close_gateway, enrol, forget_gateway
 from gpufleet_providers.steps.gateways.siting import Siting, other_gateways, site_gateway
+from gpufleet_providers.steps.machines.inquiries import look_at_market
 from gpufleet_providers.steps.machines.returning import give_back
-from gpufleet_providers.steps.machines.survey import look_at_market
 
 
 class Gateways(Api):

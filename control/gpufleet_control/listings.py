@@ -1,27 +1,21 @@
-"""Runs and fleets as they are now. Nothing here starts Pulumi."""
+"""Runs as they are now. Nothing here starts Pulumi."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from gpufleet.planning.queue import in_order
 from gpufleet.planning.sighting import Sighting
-from gpufleet.planning.teardown import teardown_time
 from gpufleet.records.base import utc_now
-from gpufleet.records.gateway import is_gateway_host
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
-from gpufleet.records.service import ServiceRecord
-from gpufleet.spec.fleets import FleetSpec
-from gpufleet_control.fleets import fleet_spec
-from gpufleet_providers.steps.collecting import as_seen, without_host
 from gpufleet_providers.steps.context import Context
-from gpufleet_providers.steps.machines.survey import survey
-from gpufleet_providers.steps.machines.tending import note_if_gone
-from gpufleet_providers.steps.measuring import note_faults
+from gpufleet_providers.steps.observing import as_seen, without_host
 from gpufleet_providers.steps.services import as_it_stands, find_run, live_replicas, past_services, summarise
+
+if TYPE_CHECKING:
+    from gpufleet.records.service import ServiceRecord
 
 LISTING_TIMEOUT_SECONDS = 5.0
 
@@ -37,30 +31,13 @@ class RunListing:
     """The ids of a service's jobs whose hosts did not answer."""
 
 
-@dataclass(frozen=True)
-class InstanceListing:
-    sighting: Sighting
-    teardown_at: datetime | None
-
-
-@dataclass(frozen=True)
-class FleetListing:
-    name: str
-    instances: list[InstanceListing]
-    spec: FleetSpec | None = None
-    """None for a fleet of a user's own stack."""
-    stack: str | None = None
-    status: str = "active"
-    problem: str | None = None
-
-
 def list_runs(context: Context, *, finished: int | None) -> list[RunListing]:
     """Return the runs under way and up to `finished` others (None for all), the latest first."""
     store = context.store
     hosts = {host for run in store.runs.live.all() for host in _hosts_of(run)}
     # Rented hosts without a job are not asked, unless they may have deleted themselves.
     hosts |= {instance.id for instance in store.instances.live.all() if instance.policy.deletes_itself}
-    seen = _look(context, filter(None, map(store.instances.get, hosts)))
+    seen = look_at(context, filter(None, map(store.instances.get, hosts)), hurried=True)
     live = store.runs.live.all()
     queue = {
         run.id: place
@@ -87,7 +64,7 @@ def current(context: Context, run: RunRecord) -> RunListing:
         return _service_listed(context, service, _replicas_listed(context, run.id))
     if run.service:
         return RunListing(find_run(context.store, run.id) or run)
-    seen = _look(context, filter(None, map(context.store.instances.get, _hosts_of(run))))
+    seen = look_at(context, filter(None, map(context.store.instances.get, _hosts_of(run))))
     return _listed(context.store.runs.latest(run), seen)
 
 
@@ -98,6 +75,8 @@ def replicas_now(context: Context, service_id: str) -> list[RunRecord]:
 
 def runs_now(context: Context, runs: Sequence[RunRecord]) -> list[RunRecord]:
     """For plans: unlike a listing, it does not put on record that a machine has gone."""
+    from gpufleet_providers.steps.machines.survey import survey
+
     hosts = filter(None, map(context.store.instances.get, {host for run in runs for host in _hosts_of(run)}))
     sightings = survey(context, list(hosts), timeout=LISTING_TIMEOUT_SECONDS)
     return [as_sighted(run, sightings) for run in runs]
@@ -114,35 +93,13 @@ def as_sighted(run: RunRecord, sightings: list[Sighting]) -> RunRecord:
     return run
 
 
-def list_fleets(context: Context) -> list[FleetListing]:
-    store = context.store
-    by_fleet: dict[tuple[str | None, str], list[Sighting]] = defaultdict(list)
-    instances = [instance for instance in store.instances.live.all() if not is_gateway_host(instance)]
-    for sighting in _look(context, sorted(instances, key=lambda instance: instance.number)):
-        if not sighting.gone:
-            by_fleet[sighting.instance.stack, sighting.instance.fleet].append(sighting)
-    listings = [
-        FleetListing(
-            fleet.id,
-            _instances(by_fleet.pop((None, fleet.id), [])),
-            fleet_spec(store, fleet),
-            status="terminating" if fleet.deleting else "active",
-            problem=fleet.problem,
-        )
-        for fleet in store.fleets.all()
-    ]
-    return listings + [
-        FleetListing(name, _instances(s), stack=stack) for (stack, name), s in by_fleet.items()
-    ]
-
-
 def _replicas_listed(context: Context, service_id: str) -> list[RunListing]:
     hosts = {host for run in live_replicas(context.store, service_id) for host in _hosts_of(run)}
-    seen = _look(context, filter(None, map(context.store.instances.get, hosts)))
+    seen = look_at(context, filter(None, map(context.store.instances.get, hosts)))
     return [_listed(run, seen) for run in live_replicas(context.store, service_id)]
 
 
-def _service_listed(context: Context, service: ServiceRecord, replicas: list[RunListing]) -> RunListing:
+def _service_listed(context: Context, service: "ServiceRecord", replicas: list[RunListing]) -> RunListing:
     own = [each for each in replicas if each.run.replica and each.run.replica.service_id == service.id]
     silent = {each.run.job.id: each.silence for each in own if each.silence}
     silence = next(iter(silent.values())) if silent and len(silent) == len(own) else None
@@ -151,10 +108,21 @@ def _service_listed(context: Context, service: ServiceRecord, replicas: list[Run
     return RunListing(run, silence, silent_jobs=list(silent))
 
 
-def _look(context: Context, instances: Iterable[InstanceRecord]) -> list[Sighting]:
-    sightings = survey(context, list(instances), timeout=LISTING_TIMEOUT_SECONDS)
+def look_at(
+    context: Context, instances: Iterable[InstanceRecord], *, hurried: bool = False
+) -> list[Sighting]:
+    """Ask hosts, and put faults and vanished machines on record. A table is `hurried`, as somebody waits for it."""
+    if not (asked := list(instances)):
+        return []
+    from gpufleet_providers.steps.machines.survey import glance, survey
+    from gpufleet_providers.steps.measuring import note_faults
+
+    sightings = (glance if hurried else survey)(context, asked, timeout=LISTING_TIMEOUT_SECONDS)
     for sighting in sightings:
-        note_if_gone(context, sighting)
+        if sighting.gone:
+            from gpufleet_providers.steps.machines.tending import note_if_gone
+
+            note_if_gone(context, sighting)
         note_faults(context.store, sighting)
     return sightings
 
@@ -170,15 +138,3 @@ def _listed(run: RunRecord, sightings: list[Sighting]) -> RunListing:
             run = as_seen(run, sighting.status) if sighting.status else run
             silence = silence or (None if sighting.status else sighting.problem)
     return RunListing(run, silence)
-
-
-def _instances(sightings: list[Sighting]) -> list[InstanceListing]:
-    fleet = [sighting.instance for sighting in sightings]
-    return [
-        InstanceListing(_without_jobs(sighting), teardown_time(sighting, fleet)) for sighting in sightings
-    ]
-
-
-def _without_jobs(sighting: Sighting) -> Sighting:
-    """A host tells of every project's jobs, whose names and errors are not for this one's users."""
-    return replace(sighting, status=sighting.status and replace(sighting.status, jobs=[]))

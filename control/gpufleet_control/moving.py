@@ -24,7 +24,7 @@ from gpufleet.store.sharing import read_manifest, write_manifest
 from gpufleet.store.shelf import Shelf
 from gpufleet.store.storage import CHUNK_BYTES, Entry, Folder
 from gpufleet.store.watcher import WATCHER_LOCK
-from gpufleet_control.reconcile import resume_watching
+from gpufleet_control.watcher.needs import resume_watching
 
 BACKUP = "before-move"
 

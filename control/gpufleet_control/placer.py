@@ -25,8 +25,8 @@ from gpufleet_control.fleets import fleet_spec, observe_fleet
 from gpufleet_providers.kubernetes.surveying import kubernetes_choice
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.guards import outlook_for
+from gpufleet_providers.steps.machines.inquiries import look_at_market
 from gpufleet_providers.steps.machines.roster import Roster
-from gpufleet_providers.steps.machines.survey import look_at_market
 from gpufleet_providers.steps.placing import assign, reserve
 from gpufleet_providers.steps.volume_mounts import checked_volumes
 

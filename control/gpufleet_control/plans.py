@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from gpufleet.bundles import Folder, pack, unsent_files
 from gpufleet.errors import GpufleetError
-from gpufleet.offers import Offer
+from gpufleet.offers import APPROVED_OFFERS, Offer
 from gpufleet.planning.demand import Rent, eligible_fleets
 from gpufleet.planning.fleet import FleetView, rents, wanted_hosts
 from gpufleet.planning.market import offers_for
 from gpufleet.planning.nodes import new_run
-from gpufleet.planning.offers import APPROVED_OFFERS, shortlist
+from gpufleet.planning.offers import shortlist
 from gpufleet.planning.resolution import setup_with_secrets, with_secrets
 from gpufleet.planning.support import ignored
 from gpufleet.planning.wishes import tag_warnings
@@ -31,10 +31,10 @@ from gpufleet_control.placer import Placer
 from gpufleet_control.service_plans import plan_service
 from gpufleet_control.volumes import plan_change
 from gpufleet_providers.extras import require_extras
-from gpufleet_providers.steps.collecting import as_seen
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.jobs import spec_of
 from gpufleet_providers.steps.machines.survey import survey
+from gpufleet_providers.steps.observing import as_seen
 from gpufleet_providers.steps.services import run_named, service_named
 
 

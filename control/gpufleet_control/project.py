@@ -1,48 +1,57 @@
-"""The Python API. The CLI is a thin layer over it."""
+"""The Python API. The CLI is a thin layer over it.
+
+Each method imports the module that does its work, so that a command pays only for what it calls.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
-from gpufleet.offers import Offer
-from gpufleet.planning.costs import Grouping
-from gpufleet.planning.offers import APPROVED_OFFERS
+from gpufleet.offers import APPROVED_OFFERS
 from gpufleet.records.event import Event, EventFilter
 from gpufleet.records.instance import InstanceRecord
-from gpufleet.records.metrics import JobMetrics
 from gpufleet.records.run import Note, RunRecord
-from gpufleet.spec.runs import TaskSpec
 from gpufleet.store.project import Home
 from gpufleet.store.servers import find_server
-from gpufleet_control import fleets, following, listings, offers, scripting, services
+from gpufleet_control import listings
 from gpufleet_control.access.aliases import retire_aliases, tend_aliases
-from gpufleet_control.access.doors import Doors
 from gpufleet_control.access.mirrors import Mirror
 from gpufleet_control.api import Part, served
-from gpufleet_control.changes import Change, FleetChange, Request, RunChange
-from gpufleet_control.costs import CostReport, cost_report
-from gpufleet_control.drift import Drift, find_drift
-from gpufleet_control.folders.api import Folders
-from gpufleet_control.gateways import Gateways
-from gpufleet_control.inputs import Overrides
-from gpufleet_control.job_files import JobFiles
-from gpufleet_control.metrics import job_metrics
-from gpufleet_control.permissions import require_fleet_rights
-from gpufleet_control.plans import Planner
-from gpufleet_control.presets.records import Presets
-from gpufleet_control.reconcile import Report, resume_watching
-from gpufleet_control.secrets import Secrets
-from gpufleet_control.starting import start_all
-from gpufleet_control.submitting import stop_or_explain, submit
-from gpufleet_control.teardown.firing import one_pass
-from gpufleet_control.uploads import Uploads
-from gpufleet_control.users import Users
-from gpufleet_control.volumes import Volumes
+from gpufleet_control.watcher.needs import resume_watching
 from gpufleet_providers.steps.context import Context, ignore
-from gpufleet_providers.steps.machines.settling import try_to_settle
 from gpufleet_providers.steps.services import find_run, run_named
+
+if TYPE_CHECKING:
+    from gpufleet_control.access.doors import Doors
+    from gpufleet_control.folders.api import Folders
+    from gpufleet_control.gateways import Gateways
+    from gpufleet_control.inputs import Overrides
+    from gpufleet_control.job_files import JobFiles
+    from gpufleet_control.presets.records import Presets
+    from gpufleet_control.scripting import Source
+    from gpufleet_control.secrets import Secrets
+    from gpufleet_control.uploads import Uploads
+    from gpufleet_control.users import Users
+    from gpufleet_control.vocabulary import (
+        Change,
+        CostReport,
+        Drift,
+        FleetChange,
+        FleetListing,
+        Grouping,
+        JobMetrics,
+        Offer,
+        Report,
+        Request,
+        RunChange,
+        TaskSpec,
+    )
+    from gpufleet_control.volumes import Volumes
 
 
 @dataclass(frozen=True)
@@ -56,17 +65,17 @@ class Project:
 
     url: str | None = None
     """The server's, for the HTTP form."""
-    secrets = Part(Secrets)
-    gateways = Part(Gateways)
-    volumes = Part(Volumes)
-    presets = Part(Presets)
-    folders = Part(Folders)
-    users = Part(Users)
-    doors = Part(Doors)
-    files = Part(JobFiles)
-    uploads = Part(Uploads)
+    secrets: Part[Secrets] = Part("secrets:Secrets")
+    gateways: Part[Gateways] = Part("gateways:Gateways")
+    volumes: Part[Volumes] = Part("volumes:Volumes")
+    presets: Part[Presets] = Part("presets.records:Presets")
+    folders: Part[Folders] = Part("folders.api:Folders")
+    users: Part[Users] = Part("users:Users")
+    doors: Part[Doors] = Part("access.doors:Doors")
+    files: Part[JobFiles] = Part("job_files:JobFiles")
+    uploads: Part[Uploads] = Part("uploads:Uploads")
 
-    def __new__(cls, name: str | None = None, *, home: Path | str | None = None, **_: object) -> "Project":
+    def __new__(cls, name: str | None = None, *, home: Path | str | None = None, **_: object) -> Project:
         if cls is Project and find_server(Home(home), name):
             from gpufleet_control.remote.project import RemoteProject
 
@@ -80,7 +89,7 @@ class Project:
         self._open(Context(Home(home).open(name), say))
 
     @staticmethod
-    def of(context: Context) -> "Project":
+    def of(context: Context) -> Project:
         """Return the local form on a store that is open already, acting as that store's user."""
         project = object.__new__(Project)
         project._open(context)
@@ -95,19 +104,24 @@ class Project:
         return self.store.tokens.own()
 
     def requests(
-        self, *sources: scripting.Source, folder: Path | str = ".", overrides: Overrides | None = None
+        self, *sources: Source, folder: Path | str = ".", overrides: Overrides | None = None
     ) -> list[Request]:
         """Resolve specs, mappings and paths for `plan`. The relative paths of the first two start at `folder`."""
+        from gpufleet_control import scripting
+        from gpufleet_control.inputs import Overrides
+
         return scripting.requests_from(sources, Path(folder), overrides or Overrides())
 
     def apply(
         self,
-        *sources: scripting.Source,
+        *sources: Source,
         folder: Path | str = ".",
         overrides: Overrides | None = None,
         allow_downtime: bool = False,
     ) -> list[RunRecord]:
         """Plan and carry out without asking, as `apply -y -d` does, and return the runs. This can rent machines."""
+        from gpufleet_control import scripting
+
         requests = self.requests(*sources, folder=folder, overrides=overrides)
         self.recover()
         changes = self.plan(requests)
@@ -125,22 +139,30 @@ class Project:
         self, requests: Sequence[Request], *, force: bool = False, max_offers: int = APPROVED_OFFERS
     ) -> list[Change]:
         """Return what applying resolved configurations would do, fleets first. Changes nothing."""
+        from gpufleet_control.plans import Planner
+
         return Planner(self.context, force=force, max_offers=max_offers).plan(requests)
 
     @served("viewer")
     def drift(self) -> list[Drift]:
         """Return where clouds and hosts differ from the records. Changes nothing."""
+        from gpufleet_control.drift import find_drift
+
         return find_drift(self.context)
 
     @served("member")
     def recover(self) -> None:
         """Find out what became of orders that a crash left in doubt, so that a plan starts from the truth."""
+        from gpufleet_providers.steps.machines.settling import try_to_settle
+
         for instance in self.store.instances.live.all():
             try_to_settle(self.context, instance)
 
     @served("member")
     def apply_fleet(self, change: FleetChange) -> None:
         """Create or update a fleet as it was planned."""
+        from gpufleet_control import fleets
+
         if change.problem:
             raise GpufleetError(change.problem)
         fleets.apply_fleet(self.context, change.spec, change.ceiling, changed=change.action != "none")
@@ -154,6 +176,9 @@ class Project:
     @served("member")
     def submit(self, change: RunChange, *, allow_downtime: bool = False) -> RunRecord:
         """Put a planned run on record. One that cannot start is recorded as failed, with the reason."""
+        from gpufleet_control import services
+        from gpufleet_control.submitting import submit
+
         if change.run.service:
             return services.submit(self.context, change, allow_downtime=allow_downtime)
         return submit(self.context, change)
@@ -161,6 +186,9 @@ class Project:
     @served("member")
     def start_all(self, runs: Sequence[RunRecord]) -> list[RunRecord]:
         """Take submitted runs to their hosts, renting where their plans allow. Each starts, waits or fails."""
+        from gpufleet_control import services
+        from gpufleet_control.starting import start_all
+
         try:
             started = {run.id: run for run in start_all(self.context, [r for r in runs if not r.service])}
             return [started.get(run.id) or services.start_replicas(self.context, run) for run in runs]
@@ -170,6 +198,8 @@ class Project:
     @served("member")
     def wait(self, run: RunRecord) -> RunRecord:
         """Return once a task has ended, or once a service's version is ready, has been undone or has failed."""
+        from gpufleet_control import following, services
+
         if run.service:
             return services.wait_until_settled(self.context, run)
         return following.wait_for_end(self.context, run)
@@ -184,6 +214,8 @@ class Project:
     @served("viewer")
     def replica(self, name: str, number: int | None = None) -> RunRecord:
         """Return the run that has the jobs: one replica of a service, by default a ready one, or else the run."""
+        from gpufleet_control import services
+
         run = self.run(name)
         if run.service:
             return services.replica_of(self.store, self.refresh(run).run if number is None else run, number)
@@ -213,6 +245,8 @@ class Project:
         self, run: RunRecord, job: int = 0, *, follow: bool = False, since: datetime | None = None
     ) -> Iterator[bytes]:
         """Yield a job's output. With `follow`, go on until the run has ended."""
+        from gpufleet_control import following, services
+
         if run.service and follow:
             return services.follow_log(self.context, run, since)
         run = services.replica_of(self.store, run, None) if run.service else run
@@ -221,11 +255,16 @@ class Project:
     @served("viewer")
     def story(self, run: RunRecord) -> list[Note]:
         """Return what happened to a run apart from its output: rental, SSH, pull and exit."""
+        from gpufleet_control import following, services
+
         return (services.story if run.service else following.story)(self.context, run)
 
     @served("member")
     def stop(self, run: RunRecord, *, abort: bool = False, discard_outputs: bool = False) -> RunRecord:
         """End a run. Its log is kept."""
+        from gpufleet_control import services
+        from gpufleet_control.submitting import stop_or_explain
+
         if run.service:
             return services.stop(self.context, run, abort=abort)
         if discard_outputs:
@@ -233,13 +272,17 @@ class Project:
         return stop_or_explain(self.context, run, abort=abort)
 
     @served("viewer")
-    def fleets(self) -> list[listings.FleetListing]:
+    def fleets(self) -> list[FleetListing]:
         """Return the fleets, with their instances as they are now."""
-        return listings.list_fleets(self.context)
+        from gpufleet_control.fleet_listings import list_fleets
+
+        return list_fleets(self.context)
 
     @served("viewer")
     def instances_of(self, fleet: str, numbers: Collection[int] = ()) -> list[InstanceRecord]:
         """Return the records of a fleet's instances, or of those with these numbers."""
+        from gpufleet_control import fleets
+
         return fleets.chosen_instances(self.store, fleet, numbers)
 
     @served("viewer")
@@ -250,6 +293,9 @@ class Project:
     @served("member")
     def delete_fleet(self, name: str, instances: Collection[int] = ()) -> None:
         """Delete a fleet, or some of its instances by number, whatever paid time they have left."""
+        from gpufleet_control import fleets
+        from gpufleet_control.permissions import require_fleet_rights
+
         fleets.require_fleet(self.store, name)
         require_fleet_rights(self.context, name)
         if instances:
@@ -260,11 +306,15 @@ class Project:
     @served("viewer")
     def offers(self, wanted: TaskSpec) -> tuple[list[Offer], list[str]]:
         """Return the offers that suit a run's resources and filters, and why some backends gave none."""
+        from gpufleet_control import offers
+
         return offers.matching_offers(self.store, wanted)
 
     @served("viewer")
     def costs(self, grouping: Grouping, since: datetime | None = None) -> CostReport:
         """Return what rented machines have cost, by default in this calendar month (UTC)."""
+        from gpufleet_control.costs import cost_report
+
         return cost_report(self.context, grouping, since)
 
     @served("viewer")
@@ -277,11 +327,15 @@ class Project:
     @served("viewer")
     def metrics(self, name: str, replica: int | None = None, job: int = 0) -> JobMetrics:
         """Return what one job of a run has used of its CPUs, memory and GPUs."""
+        from gpufleet_control.metrics import job_metrics
+
         return job_metrics(self.context, self.replica(name, replica), job)
 
     @served("member")
     def reconcile(self) -> Report:
         """Save logs, delete idle machines, start queued runs and finish what a crash left."""
+        from gpufleet_control.teardown.firing import one_pass
+
         return one_pass(self.context)
 
     @served("viewer")

@@ -15,7 +15,8 @@ from gpufleet.records.job import JobRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.store.project import Store
 from gpufleet_control.costs import budget_uses, with_past_replicas
-from gpufleet_control.listings import InstanceListing, list_fleets, list_runs
+from gpufleet_control.fleet_listings import InstanceListing, list_fleets
+from gpufleet_control.listings import list_runs
 from gpufleet_control.metrics import allotment, latest_samples
 from gpufleet_providers.steps.context import Context
 

@@ -10,20 +10,20 @@ from gpufleet import bundles
 from gpufleet.errors import GpufleetError
 from gpufleet.planning.queue import in_order
 from gpufleet.records.base import utc_now
-from gpufleet.records.instance import InstanceRecord, kubernetes_instance
+from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.store.instances import BUILT_IN
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
-from gpufleet.store.watcher import ensure_watcher
 from gpufleet_control.access.aliases import tend_aliases
-from gpufleet_control.announcing import announce, has_announcements, has_webhook, note_budgets
+from gpufleet_control.announcing import announce, note_budgets
 from gpufleet_control.engine import fleet_stack, hold_stack, run_stack
 from gpufleet_control.fleets import delete_fleet, needs_update, update_fleet
 from gpufleet_control.gateways import gateway_work
 from gpufleet_control.presets.records import stop_abandoned_trials
 from gpufleet_control.starting import start
-from gpufleet_control.volume_upkeep import tend_volumes, volume_work, volumes_need_watching
+from gpufleet_control.volume_upkeep import tend_volumes, volume_work
+from gpufleet_control.watcher.needs import is_for_a_teammate, namespaces_of
 from gpufleet_providers.kubernetes.steering import delete_leftovers
 from gpufleet_providers.steps.collecting import conclude
 from gpufleet_providers.steps.context import Context
@@ -34,7 +34,6 @@ from gpufleet_providers.steps.steering import steer
 from gpufleet_providers.steps.stopping import abandon
 
 _AT_ONCE = 32
-_UNTIDY_STACKS = 50
 
 
 @dataclass
@@ -82,61 +81,12 @@ def steer_services(context: Context) -> list[str]:
     return failures
 
 
-def resume_watching(store: Store) -> None:
-    """Start the watcher if anything is rented or queued, or if finished runs have piled up."""
-    if (
-        needs_watching(store)
-        or len(store.checkpoints.stacks()) - len(store.runs.live.keys()) > _UNTIDY_STACKS
-    ):
-        ensure_watcher(store)
-
-
-def needs_watching(store: Store) -> bool:
-    rented = (
-        any(instance.rental for instance in store.instances.live.all()) or store.instances.given_up.keys()
-    )
-    waiting = store.services.keys() or _runs_to_watch(store) or has_announcements(store)
-    return bool(rented or waiting) or volumes_need_watching(store)
-
-
-def instances_to_watch(store: Store) -> list[InstanceRecord]:
-    """Return the rented instances, and the others on whose news a run depends."""
-    runs = _runs_to_watch(store)
-    hosts = {job.instance_id for run in runs for job in run.jobs}
-    fleets = {fleet for run in in_order(runs, utc_now()) for fleet in run.fleets}
-    instances = [*store.instances.live.all(), BUILT_IN, *_namespaces(runs)]
-    return [i for i in instances if not i.home and (i.rental or i.id in hosts or i.fleet_key in fleets)]
-
-
-def _runs_to_watch(store: Store) -> list[RunRecord]:
-    """A webhook is to hear of a run's end although nobody is looking, and so is the team of this member."""
-    runs = [run for run in store.runs.live.all() if not _is_for_a_teammate(store, run)]
-    if runs and has_webhook(store):
-        return runs
-    return [run for run in runs if _needs_attention(run) or (store.bucket and run.home is None)]
-
-
-def _needs_attention(run: RunRecord) -> bool:
-    """Whether anything is to happen to a run that its host cannot do alone."""
-    repeats = run.repetition.retry_on or run.repetition.cron
-    return run.queued or run.stop_requested or len(run.jobs) > 1 or bool(repeats or run.replica or run.pod)
-
-
-def _is_for_a_teammate(store: Store, run: RunRecord) -> bool:
-    """Whether it may go to a machine that only another member can reach, who must then be the one to place it."""
-    return bool(run.home) and store.instances.are_out_of_reach(run.fleets)
-
-
 def instances_to_tend(store: Store) -> list[InstanceRecord]:
     """Return the rented instances, and the others that have a run."""
     with_runs = {job.instance_id for run in store.runs.live.all() for job in run.jobs}
     instances = [i for i in (*store.instances.live.all(), BUILT_IN) if not i.home]
-    instances += _namespaces(store.runs.live.all())
+    instances += namespaces_of(store.runs.live.all())
     return [i for i in instances if i.rental or i.leaving or i.id in with_runs]
-
-
-def _namespaces(runs: list[RunRecord]) -> list[InstanceRecord]:
-    return list(map(kubernetes_instance, dict.fromkeys(run.pod.namespace for run in runs if run.pod)))
 
 
 def converge(context: Context, head_start: timedelta = timedelta(0), *, freed: bool = True) -> list[str]:
@@ -179,7 +129,7 @@ def _starts(store: Store, head_start: timedelta, freed: bool) -> Iterator[Update
         run
         for run in in_order(store.runs.live.all(), now)
         if (run.wait or now - run.submitted_at >= head_start)
-        and not _is_for_a_teammate(store, run)
+        and not is_for_a_teammate(store, run)
         and not _stack_held(store, run_stack(run.id))
         and not (run.placed and peer_addresses(store, run) is None)
         and (freed or not (run.renting_in and _stack_held(store, fleet_stack(run.renting_in))))

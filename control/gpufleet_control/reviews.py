@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.offers import APPROVED_OFFERS
+from gpufleet.offers import APPROVED_OFFERS
 from gpufleet_control.changes import Change, Request
 from gpufleet_control.drift import Drift
 from gpufleet_control.folders.checkouts import FolderContents

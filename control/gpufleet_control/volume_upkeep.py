@@ -46,14 +46,6 @@ def volume_work(store: Store) -> Iterator[tuple[str, Callable[[Context], object]
             yield f"stack {stack}", partial(remove_stack, name=stack.removeprefix(volume_stack("")))
 
 
-def volumes_need_watching(store: Store) -> bool:
-    return any(
-        volume.phase in ("provisioning", "deleting")
-        or (volume.phase == "active" and isinstance(volume.spec.auto_cleanup_duration, int))
-        for volume in store.volumes.live.all()
-    )
-
-
 def _next_step(store: Store, volume: VolumeRecord, now: datetime) -> _Step | None:
     if volume.phase == "provisioning":
         return steps.settle

@@ -5,6 +5,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+APPROVED_OFFERS = 3
+"""How many offers a plan shows, and so may fall over to, unless the user asks for more."""
+
 
 class Shape(BaseModel):
     """A machine's nominal sizes, as they are sold. Sizes are in GB of 1024 MB."""

@@ -6,9 +6,9 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.spec.budget import Budget
 from gpufleet_providers.process import operation
 from gpufleet_providers.provider import Props, Provider, recorded_instance, with_instance
+from gpufleet_providers.steps.machines.inquiries import is_gone
 from gpufleet_providers.steps.machines.renting import rent
 from gpufleet_providers.steps.machines.returning import give_back
-from gpufleet_providers.steps.machines.survey import is_gone
 
 
 class MachineProvider(Provider):

@@ -14,7 +14,7 @@ from gpufleet.spec.runs import TaskSpec
 from gpufleet.store.project import Home
 from gpufleet_cli.commands.init import init
 from gpufleet_cli.completing import candidates
-from gpufleet_cli.main import app
+from gpufleet_cli.main import build_app
 from gpufleet_control import Project
 from gpufleet_control.starter.dstack import import_dstack
 from gpufleet_control.starter.folder import start_folder
@@ -129,7 +129,7 @@ def test_dstacks_git_options_are_refused_by_name(given, flag):
 
 
 def test_completion_knows_commands_options_choices_and_names(home):
-    store, root = home.open(), get_command(app)
+    store, root = home.open(), get_command(build_app())
     store.runs.add(RunRecord.new("train", "", utc_now()))
     store.fleets.put(FleetRecord(id="pool", sealed_spec="", created_at=utc_now()))
     expected = {

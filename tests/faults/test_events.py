@@ -11,7 +11,7 @@ from gpufleet.records.event import EventFilter, Target
 from gpufleet.records.instance import ExpectedJob, ownership_mark
 from gpufleet.records.run import Repetition, RunRecord
 from gpufleet_control.announcing import GIVE_UP_AFTER, announce, note_budgets
-from gpufleet_control.reconcile import needs_watching
+from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.steps.collecting import conclude
 from gpufleet_providers.steps.machines.returning import give_back
 from tests.fakes.faults import Drop, Reply

@@ -22,7 +22,8 @@ from gpufleet.store.project import Home, Store
 from gpufleet.store.storage import Folder
 from gpufleet_control.listings import list_runs
 from gpufleet_control.projects import Projects
-from gpufleet_control.reconcile import needs_watching, pending_updates, reconcile
+from gpufleet_control.reconcile import pending_updates, reconcile
+from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.stopping import stop
 from tests.lab.s3 import KEYS

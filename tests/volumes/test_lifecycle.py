@@ -14,8 +14,9 @@ from gpufleet_control.doctor import volumes as checks
 from gpufleet_control.doctor.patient import Patient
 from gpufleet_control.inputs import Overrides, load
 from gpufleet_control.project import Project
-from gpufleet_control.reconcile import needs_watching, pending_updates
+from gpufleet_control.reconcile import pending_updates
 from gpufleet_control.volume_upkeep import tend_volumes
+from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.clouds.volumes import open_disks
 from gpufleet_providers.steps.machines.renting import NotRented, rent
 from gpufleet_providers.steps.volumes import plan_volume, provide, record

@@ -7,12 +7,12 @@ from gpufleet.planning.capacity import Capacity
 from gpufleet.planning.descriptions import describe_capacity, describe_rental
 from gpufleet.planning.fleet import idle_seconds, rents
 from gpufleet.records.instance import LOCAL, InstanceRecord
+from gpufleet.records.service import Group
 from gpufleet.spec.values import format_duration
 from gpufleet_cli.views.fleets import describe_size
 from gpufleet_cli.views.gateways import gateway_facts
-from gpufleet_cli.views.services import service_facts
 from gpufleet_cli.views.volumes import volume_facts
-from gpufleet_control.changes import Change, FleetChange, GatewayChange, RunChange, VolumeChange
+from gpufleet_control.changes import Change, FleetChange, GatewayChange, RunChange, ServicePlan, VolumeChange
 
 _REMOVALS = {
     "idle_timeout": "idle for too long",
@@ -76,7 +76,7 @@ def _run_facts(change: RunChange) -> Iterator[tuple[str, str]]:
         yield "Status", f"{run.status} already; --force starts it afresh"
         return
     if change.service:
-        yield from service_facts(change, change.service)
+        yield from _service_facts(change, change.service)
     if change.instances:
         python = f", with Python {spec.python}" if spec.python else ""
         yield "Image", change.image or f"none: a plain process{python}"
@@ -135,3 +135,26 @@ def warnings_of(change: Change) -> list[str]:
     badly = isinstance(change, RunChange) and change.over and change.run.status == "failed"
     failure = f"It failed, and is not run again until it changes. See `gpufleet logs {change.name}`."
     return [*change.warnings, *filter(None, [guard, failure if badly else None])]
+
+
+def _service_facts(change: RunChange, plan: ServicePlan) -> Iterator[tuple[str, str]]:
+    version = plan.record.version
+    if plan.changed_keys:
+        yield "Changes", ", ".join(plan.changed_keys)
+    for group in version.groups:
+        yield "Replicas", (f"{group.name}: " if version.groups[1:] else "") + _group_size(group)
+    if plan.downtime:
+        yield "Downtime", f"{plan.downtime} Old replicas stop before their successors are ready."
+    elif plan.rolls:
+        spare = "; an old machine goes once it has been idle" if change.rentals else ""
+        yield "Rollout", f"replaces {plan.rolls}, one at a time, each once its successor is ready{spare}"
+    if change.run.service and change.run.service.url:
+        access = "with a token" if version.publication.auth else "with no token"
+        yield "URL", f"{change.run.service.url} ({access})"
+
+
+def _group_size(group: Group) -> str:
+    if group.scaling is None:
+        return f"{group.wanted}" + (f" ({group.router} router)" if group.router else "")
+    unit = "requests a second" if group.scaling.metric == "rps" else "requests in flight"
+    return f"{group.wanted} now, from {group.least} to {group.most}: one for every {group.scaling.target:g} {unit}"

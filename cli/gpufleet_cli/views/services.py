@@ -1,4 +1,4 @@
-"""What plans and listings say of a service that they do not say of other runs."""
+"""What listings say of a service that they do not say of other runs."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -10,26 +10,8 @@ from gpufleet.agent.protocol import ProbeState
 from gpufleet.records.job import JobRecord
 from gpufleet.records.replicas import Membership, ServiceState
 from gpufleet.records.run import RunRecord
-from gpufleet.records.service import Group
-from gpufleet_control.changes import RunChange, ServicePlan
 from gpufleet_control.listings import RunListing
 from gpufleet_control.units import ago, hourly
-
-
-def service_facts(change: RunChange, plan: ServicePlan) -> Iterator[tuple[str, str]]:
-    version = plan.record.version
-    if plan.changed_keys:
-        yield "Changes", ", ".join(plan.changed_keys)
-    for group in version.groups:
-        yield "Replicas", (f"{group.name}: " if version.groups[1:] else "") + _size(group)
-    if plan.downtime:
-        yield "Downtime", f"{plan.downtime} Old replicas stop before their successors are ready."
-    elif plan.rolls:
-        spare = "; an old machine goes once it has been idle" if change.rentals else ""
-        yield "Rollout", f"replaces {plan.rolls}, one at a time, each once its successor is ready{spare}"
-    if change.run.service and change.run.service.url:
-        access = "with a token" if version.publication.auth else "with no token"
-        yield "URL", f"{change.run.service.url} ({access})"
 
 
 def access_lines(run: RunRecord) -> list[str]:
@@ -103,13 +85,6 @@ def replica_json(run: RunRecord, job: JobRecord) -> dict[str, Any]:
         "restarts": job.serving.restarts if job.serving else 0,
         "probes": [asdict(probe) for probe in job.serving.probes] if job.serving else [],
     }
-
-
-def _size(group: Group) -> str:
-    if group.scaling is None:
-        return f"{group.wanted}" + (f" ({group.router} router)" if group.router else "")
-    unit = "requests a second" if group.scaling.metric == "rps" else "requests in flight"
-    return f"{group.wanted} now, from {group.least} to {group.most}: one for every {group.scaling.target:g} {unit}"
 
 
 def _ready_count(run: RunRecord) -> int:

@@ -18,7 +18,6 @@ from gpufleet.store.files import names_in, private_folder, write_file
 from gpufleet.store.locks import Locks
 from gpufleet.store.project import Home, Store
 from gpufleet_control.access.mirrors import mirrors, satchels_home
-from gpufleet_control.access.stanzas import Stanzas
 from gpufleet_control.access.user_config import UserConfig
 
 
@@ -145,6 +144,8 @@ def _stale(config: UserConfig, destinations: list[_Destination]) -> bool:
 
 
 def _write(home: Home, config: UserConfig, destinations: list[_Destination]) -> None:
+    from gpufleet_control.access.stanzas import Stanzas
+
     stanzas = Stanzas()
     heading, text = _heading(config, destinations), ""
     for each in destinations:

@@ -17,8 +17,8 @@ from gpufleet_control.dashboard.rendering import page_router, render
 from gpufleet_control.dashboard.sessions import Visiting
 from gpufleet_control.metrics import job_metrics
 from gpufleet_control.project import Project
-from gpufleet_control.reconcile import resume_watching
 from gpufleet_control.services import replica_of
+from gpufleet_control.watcher.needs import resume_watching
 from gpufleet_providers.steps.services import find_run, run_named
 
 Count = Annotated[int, Query(ge=0)]

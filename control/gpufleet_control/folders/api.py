@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.offers import APPROVED_OFFERS
+from gpufleet.offers import APPROVED_OFFERS
 from gpufleet.records.declaration import FolderId, Kind, declaration_key
 from gpufleet.records.run import RunRecord
 from gpufleet_control import fleets, listings, services

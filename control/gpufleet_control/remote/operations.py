@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from gpufleet.records.run import RunRecord
+from gpufleet_control import vocabulary
 from gpufleet_control.api import Part, Terms, terms_of
 from gpufleet_control.changes import Change, Request
 from gpufleet_control.project import Project
@@ -76,7 +77,9 @@ class Operation:
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
-        return get_type_hints(self.method, include_extras=True)
+        return get_type_hints(
+            self.method, localns=None if self.part else vars(vocabulary), include_extras=True
+        )
 
     @property
     def _title(self) -> str:

@@ -11,10 +11,10 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.event import SYSTEM
 from gpufleet.store.project import Home, Store
 from gpufleet.store.watcher import watcher_enabled, watcher_running
-from gpufleet_control.reconcile import needs_watching, resume_watching
 from gpufleet_control.server.callers import Caller, served_projects
 from gpufleet_control.server.workers import Workers
 from gpufleet_control.watcher.loop import watch
+from gpufleet_control.watcher.needs import needs_watching, resume_watching
 from gpufleet_providers.steps.context import Context
 
 PASS_SECONDS = 30.0

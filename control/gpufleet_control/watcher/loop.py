@@ -22,7 +22,8 @@ from gpufleet.store.project import Store
 from gpufleet.upgrades import Upgrade
 from gpufleet_control.announcing import announce, note_budgets
 from gpufleet_control.presets.records import stop_abandoned_trials
-from gpufleet_control.reconcile import instances_to_watch, is_being_placed, needs_watching, pending_updates
+from gpufleet_control.reconcile import is_being_placed, pending_updates
+from gpufleet_control.watcher.needs import instances_to_watch, needs_watching
 from gpufleet_control.watcher.succession import Trouble, in_office
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.machines.strays import sweep_strays

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator
@@ -15,13 +14,12 @@ from .machine import cpu_count
 from .metrics.health import check_gpus
 from .recovery import catch_up, observe
 from .state import State
-from .wire import PROTOCOL, AgentError, Caller, Refused, describe_crash
+from .wire import JOB_ID, PROTOCOL, AgentError, Caller, Refused, describe_crash
 
 POLL_SECONDS = 0.025
 RECHECK_SECONDS = 1.0
 KILL_SECONDS = 120
 MAX_NOTE_BYTES = 64 * 1024
-JOB_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@+-]{0,199}")
 
 
 def serve(request: dict[str, Any], folder: str, archive: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import select
 import sys
 import time
@@ -10,6 +11,7 @@ import time
 from .bootstrap import MARK
 
 PROTOCOL = 1
+JOB_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@+-]{0,199}")
 HEARTBEAT_SECONDS = 2.0
 OWN_SESSION = "gpufleet-agent-call"
 """An argument of every call, by which the agent tells gpufleet's SSH sessions from people's."""

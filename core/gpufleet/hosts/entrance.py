@@ -3,8 +3,7 @@
 import re
 
 from gpufleet.agent.access.door import ENTRANCE, FOLDER, UNATTENDED
-from gpufleet.agent.calls import JOB_ID
-from gpufleet.agent.wire import OWN_SESSION
+from gpufleet.agent.wire import JOB_ID, OWN_SESSION
 from gpufleet.hosts.errors import HostError
 
 # The login shell may be fish or csh, so this has no single quote, `!` or `\`.

@@ -7,8 +7,6 @@ from gpufleet.offers import CloudMachine, Offer
 from gpufleet.planning.capacity import Capacity, whole_machine_problem
 from gpufleet.spec.fleets import FleetSpec
 
-APPROVED_OFFERS = 3
-"""How many offers a plan shows, and so may fall over to, unless the user asks for more."""
 _DEAREST_FALLBACK = 2
 """How many times the best price another cloud's offer may cost."""
 _EXPLAINED = 4

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 from gpufleet.records.run import NO_CAPACITY, WAITING, RunRecord, Wait
-from gpufleet.spec.schedules import next_start
 
 _BACKOFF_SECONDS = (15, 30, 60, 120, 300, 600)
 
@@ -60,6 +59,8 @@ def repeated(run: RunRecord, now: datetime) -> RunRecord:
 
 
 def scheduled(run: RunRecord, now: datetime, remark: str = "") -> RunRecord:
+    from gpufleet.spec.schedules import next_start
+
     start = next_start(run.repetition.cron, now)
     patient = "no-capacity" in run.repetition.retry_on
     until = start + timedelta(seconds=run.repetition.retry_seconds) if patient else None

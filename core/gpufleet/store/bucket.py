@@ -10,13 +10,14 @@ from gpufleet.store.leases import Leases
 from gpufleet.store.storage import Entry, Item
 
 AT_ONCE = 16
-POLL_SECONDS = 2.0
 
 _STAMP_SECONDS = 5
 
 
 class Bucket:
     """One process's connection to a project's bucket. No request is made until one is needed."""
+
+    poll_seconds = 2.0
 
     def __init__(self, label: str, connect: Callable[[], BucketClient]) -> None:
         self.label = label

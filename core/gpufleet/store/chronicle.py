@@ -1,10 +1,9 @@
 """The events that follow from changes to runs and instances, whichever command or program made them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import TypeVar
 
 from gpufleet.planning.budget import OVER_BUDGET
 from gpufleet.planning.costs import charge_between
@@ -14,8 +13,6 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import INTERRUPTED, RunRecord
 from gpufleet.spec.values import format_duration
 from gpufleet.store.events import Events
-
-R = TypeVar("R")
 
 _BY_USER = "terminated_by_user"
 _REASONS = {
@@ -27,20 +24,6 @@ _REASONS = {
     "no_offers": "none of its offers could be had",
     "error": "its order failed",
 }
-
-
-@contextmanager
-def observing(edit: Callable[[R], R], changed: Callable[[R, R], None]) -> Iterator[Callable[[R], R]]:
-    """Wrap an edit, and report what it did once that is stored and the record's lock is free."""
-    edits: list[tuple[R, R]] = []
-
-    def observed(before: R) -> R:
-        edits.append((before, edit(before)))
-        return edits[-1][1]
-
-    yield observed
-    if edits:
-        changed(*edits[-1])
 
 
 class Chronicle:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpufleet.errors import GpufleetError
-from gpufleet.spec.text import Unreadable, read_text
 
 _PRIVATE = 0o600
 """The mode that a draft is made with."""
@@ -53,6 +52,8 @@ def _sync_folder(folder: Path) -> None:
 
 def read_word(path: Path) -> str:
     """Return a file's one value, which somebody may have put back by hand."""
+    from gpufleet.spec.text import Unreadable, read_text
+
     try:
         return read_text(path).strip()
     except Unreadable as error:

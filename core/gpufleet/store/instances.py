@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from gpufleet.records.base import Record
 from gpufleet.records.instance import LOCAL, InstanceRecord, home_of_local, kubernetes_instance
 from gpufleet.records.job import JobRecord
 from gpufleet.records.kubernetes import Namespace
-from gpufleet.store.chronicle import observing
 from gpufleet.store.locks import Locks
-from gpufleet.store.origins import Origin
-from gpufleet.store.shelf import Shelf
+from gpufleet.store.shelf import Shelf, observing
 from gpufleet.store.storage import Storage
+
+if TYPE_CHECKING:
+    from gpufleet.store.origins import Origin
 
 BUILT_IN = InstanceRecord(
     id=LOCAL, number=0, fleet=LOCAL, phase="ready", blocks="auto", created_at=datetime.fromtimestamp(0, UTC)
@@ -28,7 +30,7 @@ class Instances:
         folder: Storage,
         locks: Locks,
         changed: Callable[[InstanceRecord, InstanceRecord], None],
-        origin: Origin | None = None,
+        origin: "Origin | None" = None,
     ) -> None:
         """`changed` is given each instance before and after an edit."""
         self._changed = changed

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import FileLock, Timeout
-
 from gpufleet.errors import GpufleetError
 from gpufleet.store.files import private_folder
 from gpufleet.store.storage import OPEN, Gate
@@ -69,10 +67,15 @@ class Locks:
 
     @contextmanager
     def _holding(self, wait: Wait) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
         with self._gate.passing():
             lock = FileLock(self._path(wait.name, ".lock"), mode=0o600)
-            while not _acquire(lock, _GLANCE_SECONDS):
-                wait.go_on(partial(self.holder, wait.name), "its lock goes with it")
+            while not lock.is_locked:
+                with suppress(Timeout):
+                    lock.acquire(timeout=_GLANCE_SECONDS, poll_interval=0.02)
+                if not lock.is_locked:
+                    wait.go_on(partial(self.holder, wait.name), "its lock goes with it")
             note = self._path(wait.name, ".holder")
             try:
                 with suppress(OSError):  # A full disk must not stop a teardown.
@@ -109,14 +112,6 @@ class Locks:
 
 def _file_name(name: str, suffix: str) -> str:
     return quote(name.replace(" ", "-"), safe="") + suffix
-
-
-def _acquire(lock: FileLock, seconds: float) -> bool:
-    try:
-        lock.acquire(timeout=seconds, poll_interval=0.02)
-    except Timeout:
-        return False
-    return True
 
 
 def this_process() -> str:

@@ -1,45 +1,50 @@
-"""Everything that one project keeps, under one home."""
+"""Everything that one project keeps, under one home.
+
+Every command opens a store, and few use much of it, so most of its parts are imported on use.
+"""
+
+from __future__ import annotations
 
 import os
 import re
 import secrets
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from gpufleet.errors import GpufleetError
-from gpufleet.records.declaration import DeclarationRecord
-from gpufleet.records.fleet import FleetRecord
-from gpufleet.records.gateway import GatewayRecord
-from gpufleet.records.guard import GuardRecord
-from gpufleet.records.image import ImageRecord
-from gpufleet.records.member import MemberRecord, Role
-from gpufleet.records.metrics import SampleLog
-from gpufleet.records.preset import PresetRecord
 from gpufleet.records.run import RunRecord, login_name
-from gpufleet.records.service import ServiceRecord
-from gpufleet.spec.settings import ProjectSettings, load_settings
-from gpufleet.store.bucket import POLL_SECONDS, Bucket
 from gpufleet.store.checkpoints import Checkpoints
-from gpufleet.store.chronicle import Chronicle
 from gpufleet.store.events import Events
 from gpufleet.store.files import names_in, read_word, write_file
 from gpufleet.store.instances import Instances
 from gpufleet.store.keys import Keys
-from gpufleet.store.leases import SharedLocks
 from gpufleet.store.links import BucketLink, Link, MoveGate, ServerLink, is_shared, read_link, write_link
 from gpufleet.store.locks import Locks
 from gpufleet.store.logs import Logs
-from gpufleet.store.members import Members
-from gpufleet.store.metrics import Metrics
 from gpufleet.store.notices import Notices
-from gpufleet.store.origins import Origin
 from gpufleet.store.runs import History, Runs
-from gpufleet.store.secrets import Secrets
-from gpufleet.store.sharing import bucket_of
 from gpufleet.store.shelf import Shelf
 from gpufleet.store.storage import Folder, Storage
-from gpufleet.store.tokens import AdminToken, Tokens
 from gpufleet.store.volumes import Volumes
+
+if TYPE_CHECKING:
+    from gpufleet.records.declaration import DeclarationRecord
+    from gpufleet.records.fleet import FleetRecord
+    from gpufleet.records.gateway import GatewayRecord
+    from gpufleet.records.guard import GuardRecord
+    from gpufleet.records.image import ImageRecord
+    from gpufleet.records.member import Role
+    from gpufleet.records.preset import PresetRecord
+    from gpufleet.records.service import ServiceRecord
+    from gpufleet.spec.settings import ProjectSettings
+    from gpufleet.store.bucket import Bucket
+    from gpufleet.store.chronicle import Chronicle
+    from gpufleet.store.members import Members
+    from gpufleet.store.metrics import Metrics
+    from gpufleet.store.origins import Origin
+    from gpufleet.store.secrets import Secrets
+    from gpufleet.store.tokens import Tokens
 
 DEFAULT_PROJECT = "main"
 STORAGE_VARIABLE = "GPUFLEET_STORAGE"
@@ -76,6 +81,8 @@ class Home:
 
     def projects(self) -> list[ProjectSettings]:
         """Read the settings afresh, so that a long-lived process sees a corrected key."""
+        from gpufleet.spec.settings import ProjectSettings
+
         own = _projects_in(self.config_file)
         if not self.is_default or any(project.backends for project in own):
             return own
@@ -92,10 +99,18 @@ class Home:
     def project_names(self) -> list[str]:
         """Return the projects that are configured or have records, the default first."""
         names = dict.fromkeys([*(p.name for p in self.projects()), *names_in(self.path / "projects", "")])
-        chosen = read_word(self.default_file) if self.default_file.exists() else None
+        chosen = self._chosen_default()
         if chosen == DEFAULT_PROJECT:
             names.setdefault(DEFAULT_PROJECT)
         return sorted(names, key=lambda name: (name != chosen, name != DEFAULT_PROJECT)) or [DEFAULT_PROJECT]
+
+    def _chosen_default(self) -> str | None:
+        return read_word(self.default_file) if self.default_file.exists() else None
+
+    def _default_project(self) -> str:
+        # One that has records is found without reading the settings.
+        likely = self._chosen_default() or DEFAULT_PROJECT
+        return likely if likely in names_in(self.path / "projects", "") else self.project_names()[0]
 
     def folder_of(self, project: str) -> Path:
         if not _PROJECT_NAME.fullmatch(project):
@@ -121,7 +136,7 @@ class Home:
 
             return join_by_variables(self, name)
         if not name:
-            return self.project_names()[0]
+            return self._default_project()
         if name != DEFAULT_PROJECT and not self.folder_of(name).is_dir() and name not in self.project_names():
             raise GpufleetError(
                 f"There is no project {name!r}. Choose from {', '.join(self.project_names())}, "
@@ -129,7 +144,7 @@ class Home:
             )
         return name
 
-    def open(self, project: str | None = None) -> "Store":
+    def open(self, project: str | None = None) -> Store:
         return Store(self, self.choose(project))
 
 
@@ -144,46 +159,88 @@ class Store:
         self.project = project
         self.folder = home.folder_of(project)
         self.link = read_link(self.folder, BucketLink)
-        self.bucket: Bucket | None = bucket_of(self.folder, self.link) if self.link else None
-        self.origin = Origin(home.id) if self.link else None
+        self.bucket: Bucket | None = None
+        self.origin: Origin | None = None
         self.own_locks = Locks(self.folder / "locks")
-        self.records_folder, state, self.locks = self._storage()
-        self.keys = Keys(self.folder / "keys", given=bool(self.link))
-        self.checkpoints = Checkpoints(state)
-        self.fleets = Shelf(self.records_folder / "fleets", FleetRecord, self.locks)
-        self.guards = Shelf(self.folder / "guards", GuardRecord, self.own_locks)
+        self.records_folder, state, self.locks = (
+            self._connect(self.link) if self.link else self._own_storage()
+        )
         self.user = login_name()
         """Who acts through this store. A server sets it for each request."""
         self.role: Role = "admin"
-        self.events = Events(self.records_folder, self.locks, lambda: self.user, self._is_announced)
-        chronicle = Chronicle(self.events, project, lambda run_id: self.runs.get(run_id))
-        self.instances = Instances(self.records_folder, self.locks, chronicle.instance_changed, self.origin)
-        self.runs: Runs = Runs(self.records_folder, self.locks, chronicle.run_changed, self.origin)
-        self.gateways = Shelf(self.records_folder / "gateways", GatewayRecord, self.locks)
-        self.services = Shelf(self.records_folder / "services", ServiceRecord, self.locks, self.origin)
-        self.past_services = History(
-            self.records_folder / "past-services", RunRecord, self.locks, self.origin
+        records, locks, origin = self.records_folder, self.locks, self.origin
+        self.keys = Keys(self.folder / "keys", given=bool(self.link))
+        self.checkpoints = Checkpoints(state)
+        self.events = Events(records, locks, lambda: self.user, self._is_announced)
+        self.instances = Instances(
+            records, locks, lambda *edit: self._chronicle.instance_changed(*edit), origin
         )
-        self.members = Members(Shelf(self.folder / "members", MemberRecord, self.own_locks))
-        self.tokens = Tokens(self.folder / "keys", self.members, AdminToken(home.path))
-        self.volumes = Volumes(self.records_folder, self.locks)
-        self.images = Shelf(self.records_folder / "images", ImageRecord, self.locks)
-        self.presets = Shelf(self.records_folder / "presets", PresetRecord, self.locks)
-        self.declarations = Shelf(self.records_folder / "declarations", DeclarationRecord, self.locks)
-        self.logs = Logs(self.records_folder / "logs")
-        self.secrets = Secrets(self.records_folder / "secrets", self.keys, self.locks, self.events)
-        self.metrics = Metrics(Shelf(self.records_folder / "metrics", SampleLog, self.locks))
+        self.runs = Runs(records, locks, lambda *edit: self._chronicle.run_changed(*edit), origin)
+        self.volumes = Volumes(records, locks)
+        self.logs = Logs(records / "logs")
         self.notices = Notices(
-            self.records_folder / "notices", self.locks, self.folder / "notices.told" if self.link else None
+            records / "notices", locks, self.folder / "notices.told" if self.link else None
         )
+        self.past_services = History(records / "past-services", RunRecord, locks, origin)
+        self.services: Shelf[ServiceRecord] = self._shelf("services", "service:ServiceRecord", origin)
+        self.fleets: Shelf[FleetRecord] = self._shelf("fleets", "fleet:FleetRecord")
+        self.gateways: Shelf[GatewayRecord] = self._shelf("gateways", "gateway:GatewayRecord")
+        self.images: Shelf[ImageRecord] = self._shelf("images", "image:ImageRecord")
+        self.presets: Shelf[PresetRecord] = self._shelf("presets", "preset:PresetRecord")
+        self.declarations: Shelf[DeclarationRecord] = self._shelf(
+            "declarations", "declaration:DeclarationRecord"
+        )
+        self.guards: Shelf[GuardRecord] = self._own_shelf("guards", "guard:GuardRecord")
 
-    def _storage(self) -> tuple[Storage, Storage, Locks]:
-        if self.bucket:
-            root = self.bucket.root
-            return root / RECORDS, root / STATE, SharedLocks(self.folder / "locks", self.bucket.leases)
+    def _connect(self, link: BucketLink) -> tuple[Storage, Storage, Locks]:
+        from gpufleet.store.leases import SharedLocks
+        from gpufleet.store.origins import Origin
+        from gpufleet.store.sharing import bucket_of
+
+        self.bucket, self.origin = bucket_of(self.folder, link), Origin(self.home.id)
+        root = self.bucket.root
+        return root / RECORDS, root / STATE, SharedLocks(self.folder / "locks", self.bucket.leases)
+
+    def _own_storage(self) -> tuple[Storage, Storage, Locks]:
         gate = MoveGate(self.folder)
         records = Folder(self.folder / RECORDS, gate, self.folder / RECORDS / "ballast")
         return records, Folder(self.folder / STATE, gate), Locks(self.folder / "locks", gate)
+
+    def _shelf(self, name: str, kind: str, origin: Origin | None = None) -> Shelf[Any]:
+        return Shelf(self.records_folder / name, f"gpufleet.records.{kind}", self.locks, origin)
+
+    def _own_shelf(self, name: str, kind: str) -> Shelf[Any]:
+        return Shelf(self.folder / name, f"gpufleet.records.{kind}", self.own_locks)
+
+    @cached_property
+    def _chronicle(self) -> Chronicle:
+        from gpufleet.store.chronicle import Chronicle
+
+        return Chronicle(self.events, self.project, self.runs.get)
+
+    @cached_property
+    def members(self) -> Members:
+        from gpufleet.store.members import Members
+
+        return Members(self._own_shelf("members", "member:MemberRecord"))
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        from gpufleet.store.tokens import AdminToken, Tokens
+
+        return Tokens(self.folder / "keys", self.members, AdminToken(self.home.path))
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        from gpufleet.store.secrets import Secrets
+
+        return Secrets(self.records_folder / "secrets", self.keys, self.locks, self.events)
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        from gpufleet.store.metrics import Metrics
+
+        return Metrics(self._shelf("metrics", "metrics:SampleLog"))
 
     def remember_history(self, memory: dict[str, RunRecord]) -> None:
         """Read only those past runs that are not in `memory`, which a long-lived process keeps between stores."""
@@ -192,7 +249,7 @@ class Store:
     @property
     def poll_seconds(self) -> float:
         """How long to pause between two readings of a record, each of which may be a request."""
-        return POLL_SECONDS if self.bucket else 0.2
+        return self.bucket.poll_seconds if self.bucket else 0.2
 
     @property
     def is_current(self) -> bool:
@@ -200,6 +257,8 @@ class Store:
         return self.folder.is_dir() and is_shared(self.folder) == bool(self.link)
 
     def settings(self) -> ProjectSettings:
+        from gpufleet.spec.settings import ProjectSettings
+
         found = next((p for p in self.home.projects() if p.name == self.project), None)
         return found or ProjectSettings(name=self.project)
 
@@ -212,4 +271,6 @@ class Store:
 
 
 def _projects_in(path: Path) -> list[ProjectSettings]:
+    from gpufleet.spec.settings import load_settings
+
     return list(load_settings(path).projects) if path.exists() else []

@@ -1,15 +1,17 @@
 """Runs: those that are queued, under way or not yet collected, and the history."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from gpufleet.records.base import utc_now
 from gpufleet.records.job import JobRecord
 from gpufleet.records.run import RunRecord
-from gpufleet.store.chronicle import observing
 from gpufleet.store.locks import Locks
-from gpufleet.store.origins import Origin
-from gpufleet.store.shelf import Shelf
+from gpufleet.store.shelf import Shelf, observing
 from gpufleet.store.storage import Storage
+
+if TYPE_CHECKING:
+    from gpufleet.store.origins import Origin
 
 
 class History(Shelf[RunRecord]):
@@ -36,7 +38,7 @@ class Runs:
         folder: Storage,
         locks: Locks,
         changed: Callable[[RunRecord | None, RunRecord], None],
-        origin: Origin | None = None,
+        origin: "Origin | None" = None,
     ) -> None:
         """`changed` is given each run before and after an edit."""
         self._changed = changed

@@ -5,15 +5,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from pydantic import ValidationError
 
 from gpufleet.errors import GpufleetError
 from gpufleet.records.base import FORMAT, Record
 from gpufleet.store.locks import Locks
-from gpufleet.store.origins import Origin
 from gpufleet.store.storage import ABSENT, Folder, Storage
+
+if TYPE_CHECKING:
+    from gpufleet.store.origins import Origin
 
 R = TypeVar("R", bound=Record)
 
@@ -31,9 +34,12 @@ class _Edit(threading.local):
 
 class Shelf(Generic[R]):
     def __init__(
-        self, folder: Storage | Path, kind: type[R], locks: Locks, origin: Origin | None = None
+        self, folder: Storage | Path, kind: type[R] | str, locks: Locks, origin: "Origin | None" = None
     ) -> None:
-        """A shelf of a shared project needs `origin` if its records can speak of `local`."""
+        """A `kind` given as `module:Class` is imported only once there is a record to read.
+
+        A shelf of a shared project needs `origin` if its records can speak of `local`.
+        """
         self.storage = (
             Folder(folder, ballast=folder.parent / "ballast") if isinstance(folder, Path) else folder
         )
@@ -109,26 +115,41 @@ class Shelf(Generic[R]):
         """Return, cheaply, a value that differs whenever the records are worth reading again."""
         return self.storage.stamp()
 
-    def moved_to(self, storage: Storage, origin: Origin) -> "Shelf[R]":
+    def moved_to(self, storage: Storage, origin: "Origin") -> "Shelf[R]":
         return Shelf(storage, self._kind, self._locks, origin)
 
     def where(self, key: str) -> str:
         return str(self.storage / _name(key))
 
     def _parse(self, content: bytes, key: str) -> R:
+        kind: type[R] = resolve_name(self._kind) if isinstance(self._kind, str) else self._kind
         try:
             fields = json.loads(content)
             if fields["format"] > FORMAT:
                 raise GpufleetError(
                     f"{self.where(key)} was written by a newer gpufleet. Upgrade gpufleet to read it."
                 )
-            record = self._kind.model_validate(fields)
+            record = kind.model_validate(fields)
         except (ValidationError, ValueError, KeyError, TypeError):
             raise DamagedRecord(
                 f"{self.where(key)} is damaged. Restore it from a backup, or move it away and run "
                 "`gpufleet doctor`, which finds rented machines that have no record."
             ) from None
         return self._origin.own_view(record) if self._origin else record
+
+
+@contextmanager
+def observing(edit: Callable[[R], R], changed: Callable[[R, R], None]) -> Iterator[Callable[[R], R]]:
+    """Wrap an edit, and report what it did once that is stored and the record's lock is free."""
+    edits: list[tuple[R, R]] = []
+
+    def observed(before: R) -> R:
+        edits.append((before, edit(before)))
+        return edits[-1][1]
+
+    yield observed
+    if edits:
+        changed(*edits[-1])
 
 
 def _name(key: str) -> str:

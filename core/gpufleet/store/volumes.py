@@ -1,19 +1,26 @@
 """Volumes: those that exist or may exist, by name, and past ones for the bill."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
-from gpufleet.records.volume import VolumeRecord
 from gpufleet.store.locks import Locks
 from gpufleet.store.shelf import Shelf
 from gpufleet.store.storage import Storage
 
+if TYPE_CHECKING:
+    from gpufleet.records.volume import VolumeRecord
+
+_KIND = "gpufleet.records.volume:VolumeRecord"
+
 
 class Volumes:
     def __init__(self, folder: Storage, locks: Locks) -> None:
-        self.live = Shelf(folder / "volumes", VolumeRecord, locks)
-        self.past = Shelf(folder / "past-volumes", VolumeRecord, locks)
+        self.live: Shelf[VolumeRecord] = Shelf(folder / "volumes", _KIND, locks)
+        self.past: Shelf[VolumeRecord] = Shelf(folder / "past-volumes", _KIND, locks)
 
     def current(self, volume: VolumeRecord) -> VolumeRecord | None:
         """Return a volume as it is now, and never another that has taken its name."""

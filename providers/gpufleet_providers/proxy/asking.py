@@ -9,9 +9,9 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.run import RunRecord
 from gpufleet.store.project import Store
 from gpufleet.store.watcher import watcher_running
-from gpufleet_providers.steps.collecting import as_seen
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.gateways.routes import publish_gateways
+from gpufleet_providers.steps.observing import as_seen
 
 
 class Asker:

@@ -14,23 +14,12 @@ from gpufleet.planning.queue import repeated
 from gpufleet.records.base import utc_now
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.job import JobRecord
-from gpufleet.records.run import INTERRUPTED, Note, RunRecord
+from gpufleet.records.run import Note, RunRecord
 from gpufleet.store.project import Store
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.measuring import save_samples
+from gpufleet_providers.steps.observing import SIBLING_ENDED, with_status, without_host
 from gpufleet_providers.steps.transfers import save_outputs
-
-_CLOCK_TOLERANCE_SECONDS = 30
-"""A smaller difference between a host's clock and ours is only the age of its answer."""
-_SIBLING = "Another node of the run has ended."
-
-
-def as_seen(run: RunRecord, status: HostStatus) -> RunRecord:
-    """Return a run with what one host says of it, without storing anything."""
-    for seen in status.jobs:
-        if run.find_job(seen.job_id):
-            run = _updated(run, seen, status)
-    return run
 
 
 def conclude(
@@ -41,7 +30,7 @@ def conclude(
     def with_consequences(current: RunRecord) -> RunRecord:
         edited, now = edit(current), utc_now()
         if edited.ending:
-            edited = edited.ended("terminated", "terminated_by_server", _SIBLING, now)
+            edited = edited.ended("terminated", "terminated_by_server", SIBLING_ENDED, now)
         return repeated(edited, now)
 
     # Before the run can become history, so that its volumes never look long unused.
@@ -83,7 +72,7 @@ def collect_job(
     if seen is None:
         return _lost(store, instance, run, job) if job.accepted_at else run
     seen = agent.advance(seen)
-    run = store.runs.change(run, partial(_updated, seen=seen, status=status))
+    run = store.runs.change(run, partial(with_status, seen=seen, status=status))
     if not seen.finished:
         return run
     lock = f"the log of {job.name} {job.id[:8]}"
@@ -142,21 +131,6 @@ def _on_hosts(store: Store, run: RunRecord) -> list[tuple[JobRecord, InstanceRec
     return [(job, instance) for job in jobs if (instance := store.instances.host_of(job))]
 
 
-def _updated(run: RunRecord, seen: JobStatus, status: HostStatus) -> RunRecord:
-    offset = utc_now().timestamp() - status.now
-    by_sibling = seen.reason == "terminated_by_user" and run.ending and not run.stop_requested
-
-    def update(job: JobRecord) -> JobRecord:
-        after = job.seen_as(seen, offset if abs(offset) > _CLOCK_TOLERANCE_SECONDS else 0.0)
-        return (
-            after.but(reason="terminated_by_server", message=_SIBLING)
-            if by_sibling and not job.finished
-            else after
-        )
-
-    return run.with_job(seen.job_id, update)
-
-
 def _collected(
     run: RunRecord, job_id: str, gap: str | None, story: list[Note], outputs: list[str]
 ) -> RunRecord:
@@ -192,24 +166,3 @@ def _lost(store: Store, instance: InstanceRecord, run: RunRecord, job: JobRecord
         return ended.but(collected=True, outcome_unknown=True, log_gap="its host lost it")
 
     return conclude(store, run, lambda r: r.with_job(job.id, end))
-
-
-def without_host(
-    run: RunRecord, job_id: str, instance: InstanceRecord, at: datetime, interrupted: bool
-) -> RunRecord:
-    job = run.find_job(job_id)
-    if job is None or job.collected:
-        return run
-    if not run.sent:
-        return run if run.ending else run.unplaced()
-    state, reason = (
-        ("terminated", "terminated_by_user") if run.stop_requested else ("failed", "instance_unreachable")
-    )
-    text = f"{instance.name} was gone before the job's end was seen, so its outcome is unknown."
-    if interrupted and not run.stop_requested:
-        reason, text = INTERRUPTED, f"{instance.backend} took {instance.name} back while the job ran."
-    # A machine deletes itself only when idle, so its job had ended, perhaps well.
-    unknown = instance.policy.deletes_itself and not (job.finished or interrupted)
-    gap = f"it went with {instance.name}" if job.sent else None
-    ended = job.ended(state, reason, text, at).but(collected=True, outcome_unknown=unknown, log_gap=gap)
-    return run.with_job(job_id, lambda _: ended).noting(ended.message or text, at)

@@ -3,14 +3,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import GpufleetError
-from gpufleet.hosts.client import Agent, local_agent, ssh_agent
-from gpufleet.hosts.elsewhere import NoTransport, with_own_keys
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.store.files import private_folder, write_file
 from gpufleet.store.locks import PATIENCE_SECONDS
 from gpufleet.store.project import Store
+
+if TYPE_CHECKING:
+    from gpufleet.hosts.client import Agent
 
 
 class Cancelled(GpufleetError):
@@ -64,7 +66,10 @@ class Context:
     def local_agent_folder(self) -> Path:
         return self.store.home.path / "agent"
 
-    def agent(self, instance: InstanceRecord) -> Agent:
+    def agent(self, instance: InstanceRecord) -> "Agent":
+        from gpufleet.hosts.client import Agent, local_agent, ssh_agent
+        from gpufleet.hosts.elsewhere import NoTransport, with_own_keys
+
         self.store.locks.check()
         if instance.home:
             return Agent(NoTransport(_only_for_its_owner(instance)))

@@ -1,19 +1,21 @@
-"""Reading services and their replicas, and ending them."""
+"""Reading services and their replicas, and ending them. Every listing comes here, so planners are imported on use."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from gpufleet.planning.services.outcomes import reviewed
-from gpufleet.planning.services.summaries import summary
 from gpufleet.records.base import utc_now
 from gpufleet.records.event import SYSTEM
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
-from gpufleet.records.service import ServiceRecord
 from gpufleet.store.project import Store
 from gpufleet_providers.steps.context import Context
-from gpufleet_providers.steps.publishing import service_url
+
+if TYPE_CHECKING:
+    from gpufleet.records.service import ServiceRecord
 
 LOST_AFTER = timedelta(minutes=2)
 
@@ -39,6 +41,8 @@ def members_of(store: Store, service: ServiceRecord, replicas: Sequence[RunRecor
 
 def as_it_stands(store: Store, service: ServiceRecord, replicas: Sequence[RunRecord]) -> ServiceRecord:
     """Return a service as its next review will leave it, which with no watcher may be far off."""
+    from gpufleet.planning.services.outcomes import reviewed
+
     if service.stack or service.ending:
         return service
     return reviewed(service, members_of(store, service, replicas), utc_now(), timeouts=False)
@@ -46,6 +50,9 @@ def as_it_stands(store: Store, service: ServiceRecord, replicas: Sequence[RunRec
 
 def summarise(store: Store, service: ServiceRecord, replicas: list[RunRecord] | None = None) -> RunRecord:
     """Return the run that stands for a service. `replicas` may be fresher than those on record."""
+    from gpufleet.planning.services.summaries import summary
+    from gpufleet_providers.steps.publishing import service_url
+
     replicas = live_replicas(store, service.id) if replicas is None else replicas
     if not replicas and (service.ending or service.stack):
         # How its last replicas ended is then all that there is to tell of it.

@@ -6,9 +6,10 @@ from gpufleet.hosts.client import Unreachable
 from gpufleet.records.base import utc_now
 from gpufleet.records.instance import home_of_local
 from gpufleet.records.run import RunRecord
-from gpufleet_providers.steps.collecting import collect_job, conclude, without_host
+from gpufleet_providers.steps.collecting import collect_job, conclude
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.jobs import release_places
+from gpufleet_providers.steps.observing import without_host
 
 
 def stop(context: Context, run: RunRecord, *, abort: bool = False) -> RunRecord:

@@ -25,9 +25,11 @@ from gpufleet.records.volume import Attachment, VolumeRecord
 from gpufleet.spec.runs import JobSpec
 from gpufleet.store.project import Store
 from gpufleet_providers.clouds.volumes import disks_of
-from gpufleet_providers.steps.collecting import as_seen, collect_run
+from gpufleet_providers.steps.collecting import collect_run
 from gpufleet_providers.steps.context import Context
-from gpufleet_providers.steps.machines.survey import is_gone, sight
+from gpufleet_providers.steps.machines.inquiries import is_gone
+from gpufleet_providers.steps.machines.survey import sight
+from gpufleet_providers.steps.observing import as_seen
 
 _OBSTACLES = {"deleting": "is being deleted", "failed": "could not be created"}
 

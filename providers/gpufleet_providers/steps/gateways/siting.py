@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
 from gpufleet.errors import GpufleetError
-from gpufleet.offers import Offer
+from gpufleet.offers import APPROVED_OFFERS, Offer
 from gpufleet.planning.demand import Rent
 from gpufleet.planning.fleet import FleetView
 from gpufleet.planning.gateways import (
@@ -17,7 +17,6 @@ from gpufleet.planning.gateways import (
     without_gpus,
 )
 from gpufleet.planning.market import Market, offers_for
-from gpufleet.planning.offers import APPROVED_OFFERS
 from gpufleet.planning.sighting import Sighting
 from gpufleet.records.base import utc_now
 from gpufleet.records.fleet import Ceiling

@@ -16,9 +16,9 @@ from gpufleet_providers.clouds.registry import Backend, backend_of
 from gpufleet_providers.steps.context import Context, ignore
 from gpufleet_providers.steps.jobs import hold_places
 from gpufleet_providers.steps.machines.host_setup import set_up
+from gpufleet_providers.steps.machines.inquiries import may_be_unlisted
 from gpufleet_providers.steps.machines.returning import release
 from gpufleet_providers.steps.machines.settling import ssh_target
-from gpufleet_providers.steps.machines.survey import may_be_unlisted
 
 _FAILED_BOOT = "provisioning_timeout"
 

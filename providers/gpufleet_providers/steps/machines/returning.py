@@ -16,8 +16,8 @@ from gpufleet_providers.clouds.base import Cloud, CloudError
 from gpufleet_providers.clouds.registry import backend_of
 from gpufleet_providers.steps.collecting import collect_all, write_off
 from gpufleet_providers.steps.context import Context, instance_lock
+from gpufleet_providers.steps.machines.inquiries import is_listed, may_be_unlisted
 from gpufleet_providers.steps.machines.settling import settle
-from gpufleet_providers.steps.machines.survey import is_listed, may_be_unlisted
 
 _POLL_SECONDS = 0.5
 

@@ -12,13 +12,13 @@ from uuid import uuid4
 from gpufleet.agent.protocol import Claim
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import HostError
-from gpufleet.offers import Offer
+from gpufleet.offers import APPROVED_OFFERS, Offer
 from gpufleet.planning.capacity import Capacity, fit, take_port
 from gpufleet.planning.demand import Rent, Reuse, Unplaceable
 from gpufleet.planning.fleet import FleetPlan, FleetView, local_fleet, plan_fleet, with_policies
 from gpufleet.planning.host_index import HostIndex
 from gpufleet.planning.market import Market, offers_for
-from gpufleet.planning.offers import APPROVED_OFFERS, shortlist
+from gpufleet.planning.offers import shortlist
 from gpufleet.planning.sighting import Sighting
 from gpufleet.planning.wishes import wishes_for
 from gpufleet.records.base import utc_now

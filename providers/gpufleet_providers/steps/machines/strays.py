@@ -14,10 +14,10 @@ from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
 from gpufleet_providers.clouds.registry import Backend, former_names, open_backend, supported_backend_names
 from gpufleet_providers.steps.context import Context
+from gpufleet_providers.steps.machines.inquiries import is_listed
 from gpufleet_providers.steps.machines.renting import ADMISSION_LOCK
 from gpufleet_providers.steps.machines.returning import terminate
 from gpufleet_providers.steps.machines.settling import judge, unmarked_orders
-from gpufleet_providers.steps.machines.survey import is_listed
 from gpufleet_providers.steps.machines.tending import tend
 
 _STRAY = "instance.stray"

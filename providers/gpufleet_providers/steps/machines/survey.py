@@ -1,26 +1,23 @@
 """Looking at instances. Nothing here changes a record, a host's work or a cloud."""
 
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from typing import Literal
+from threading import Semaphore, Thread
 
 from gpufleet.agent.protocol import Claim
-from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import HostError, Unreachable
-from gpufleet.planning.capacity import Capacity, fit, take_port
-from gpufleet.planning.market import Market
 from gpufleet.planning.sighting import Sighting
 from gpufleet.records.base import utc_now
 from gpufleet.records.instance import InstanceRecord
-from gpufleet.spec.resources import Resources
 from gpufleet.store.project import Store
-from gpufleet_providers.clouds.registry import Backend, backend_of, gather_offers
 from gpufleet_providers.steps.context import Context
 
 HOST_TIMEOUT_SECONDS = 10.0
 
 _AT_ONCE = 32
+_STRAGGLER_SECONDS = 1.5
 
 
 def survey(
@@ -32,6 +29,49 @@ def survey(
 ) -> list[Sighting]:
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(lambda i: sight(context, i, inventory=inventory, timeout=timeout), instances))
+
+
+def glance(context: Context, instances: Sequence[InstanceRecord], *, timeout: float) -> list[Sighting]:
+    """Survey for somebody who waits: once half the remote hosts have answered, the last few get little longer.
+
+    A call that is left behind goes on, so a host that is only slow has a connection open for the next look.
+    """
+    remote = [instance for instance in instances if instance.target and instance.phase == "ready"]
+    turns, began = Semaphore(_AT_ONCE), time.monotonic()
+    calls = {instance.id: _call(context, instance, turns, timeout) for instance in remote}
+    others = survey(
+        context, [instance for instance in instances if instance.id not in calls], timeout=timeout
+    )
+    waiting, patience = set(calls.values()), None
+    while waiting and (done := wait(waiting, patience, FIRST_COMPLETED).done):
+        waiting -= done
+        answered = sum(call.result().status is not None for call in calls.values() if call.done())
+        if 2 * answered >= len(calls) and len(waiting) <= _AT_ONCE:
+            # Where all are slow, as on a busy laptop, the stragglers are given as long again.
+            patience = max(_STRAGGLER_SECONDS, time.monotonic() - began)
+    why = f"No answer in {time.monotonic() - began:.1f} s, though the other hosts had answered."
+    heard = [
+        calls[i.id].result() if calls[i.id].done() else Sighting(i, utc_now(), problem=why) for i in remote
+    ]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        heard = list(pool.map(lambda seen: seen if seen.status else _ask_cloud(context.store, seen), heard))
+    by_id = {sighting.instance.id: sighting for sighting in (*others, *heard)}
+    return [by_id[instance.id] for instance in instances]
+
+
+def _call(context: Context, instance: InstanceRecord, turns: Semaphore, timeout: float) -> Future[Sighting]:
+    """In a thread that, unlike a pool's, does not keep the process from exiting."""
+    call: Future[Sighting] = Future()
+
+    def ask() -> None:
+        try:
+            with turns:
+                call.set_result(_ask_host(context, instance, timeout))
+        except BaseException as error:
+            call.set_exception(error)
+
+    Thread(target=ask, daemon=True).start()
+    return call
 
 
 def sight(
@@ -48,55 +88,26 @@ def sight(
         return _ask_cloud(
             context.store, Sighting(instance, utc_now(), planned=_expected_claims(context, instance))
         )
-    try:
-        status = context.agent(instance).status(timeout)
-    except HostError as error:
-        return _ask_cloud(context.store, Sighting(instance, utc_now(), problem=str(error)))
-    sighting = Sighting(instance, utc_now(), status)
+    sighting = _ask_host(context, instance, timeout)
+    if sighting.status is None:
+        return _ask_cloud(context.store, sighting)
     return _with_inventory(context, sighting) if inventory else sighting
 
 
-def look_at_market(store: Store) -> Market:
-    offers, problems = gather_offers(store)
-    rentals, volumes = store.instances.ledger(), store.volumes.ledger()
-    return Market(offers, utc_now(), store.project, store.settings().budget, rentals, problems, volumes)
-
-
-def is_gone(store: Store, instance: InstanceRecord) -> bool:
-    """Whether the cloud says that an instance's machine will never work again. Raises if it does not answer."""
-    return _fate(store, instance) is not None
-
-
-def _fate(store: Store, instance: InstanceRecord) -> Literal["deleted", "interrupted", "remnant"] | None:
-    if not (instance.rental and instance.order and instance.rental.machine_id):
-        return None
-    backend = backend_of(store, instance.order)
-    if may_be_unlisted(instance, backend):
-        return None
-    machine = next((m for m in backend.cloud.machines() if m.id == instance.rental.machine_id), None)
-    if machine is None:
-        return "deleted"
-    return "interrupted" if machine.interrupted else "remnant" if machine.remnant else None
-
-
-def may_be_unlisted(instance: InstanceRecord, backend: Backend) -> bool:
-    """Whether the machine is so new that the cloud's list may still lack it."""
-    assert instance.order is not None
-    return instance.inventory is None and utc_now() < instance.order.placed_at + backend.settling
-
-
-def is_listed(backend: Backend, machine_id: str) -> bool:
-    return any(machine.id == machine_id for machine in backend.cloud.machines())
+def _ask_host(context: Context, instance: InstanceRecord, timeout: float) -> Sighting:
+    try:
+        status = context.agent(instance).status(timeout)
+    except HostError as error:
+        return Sighting(instance, utc_now(), problem=str(error))
+    return Sighting(instance, utc_now(), status)
 
 
 def _ask_cloud(store: Store, sighting: Sighting) -> Sighting:
-    try:
-        fate = _fate(store, sighting.instance)
-        return replace(
-            sighting, gone=fate is not None, interrupted=fate == "interrupted", remnant=fate == "remnant"
-        )
-    except GpufleetError as error:
-        return replace(sighting, problem=" ".join(filter(None, [sighting.problem, str(error)])))
+    if sighting.instance.rental is None:
+        return sighting
+    from gpufleet_providers.steps.machines.inquiries import with_fate
+
+    return with_fate(store, sighting)
 
 
 def _with_inventory(context: Context, sighting: Sighting) -> Sighting:
@@ -112,6 +123,9 @@ def _with_inventory(context: Context, sighting: Sighting) -> Sighting:
 
 def _expected_claims(context: Context, instance: InstanceRecord) -> dict[str, Claim]:
     """Return the places that a machine still on its way will hold for the runs that wait for it."""
+    from gpufleet.planning.capacity import Capacity, fit, take_port
+    from gpufleet.spec.resources import Resources
+
     claims: dict[str, Claim] = {}
     capacity = Capacity.of_instance(instance)
     for job in instance.expected:
