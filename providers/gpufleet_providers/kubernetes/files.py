@@ -1,17 +1,15 @@
 """Laying files down in a pod, and fetching them. The image needs `tar`."""
 
 import posixpath
-import tarfile
 import time
 from collections.abc import Callable, Iterator
 
 from gpufleet.agent.transfer import tar_stream
-from gpufleet.agent.transfer.manifest import FILE, FOLDER, LINK, Tree, decode
+from gpufleet.agent.transfer.manifest import FOLDER, Tree, decode
 from gpufleet.hosts.transfer import Parcel
 from gpufleet.planning.kubernetes.scripts import SCRATCH
 from gpufleet_providers.kubernetes.kubectl import Kubectl
 
-_TYPES = {FILE: tarfile.REGTYPE, FOLDER: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 _FIND_TARGET = f"""
 fail() {{ echo "$1" >&2; exit 1; }}
 command -v tar >/dev/null || fail "Copying files needs \\`tar\\` in the image."
@@ -73,8 +71,6 @@ def _members(tree: Tree, parcel: Parcel, progress: Callable[[int], None]) -> Ite
 
     # A folder that exists keeps its owner and mode, so the root is not a member.
     for entry in tree.entries[1:] if tree.entries[0].kind == FOLDER else tree.entries:
-        info = tarfile.TarInfo(entry.name or ".gpufleet-file")
-        info.type, info.mode, info.size = _TYPES[entry.kind], entry.mode, entry.size
-        info.mtime, info.linkname = now, entry.link
+        info = tar_stream.header(entry.name or ".gpufleet-file", entry, now)
         yield from tar_stream.member(info, content(entry.chunks))
     yield tar_stream.END

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import subprocess
-import tarfile
 import threading
 from collections import deque
 from contextlib import contextmanager, suppress
@@ -21,8 +20,7 @@ from ..runtime import JobFailed
 from ..state import State
 from ..transfer import tar_stream
 from ..transfer.cache import Cache
-from ..transfer.in_container import TAR_TYPES
-from ..transfer.manifest import CONTEXT, DOCKERFILE, Entry, build_key
+from ..transfer.manifest import CONTEXT, DOCKERFILE, build_key
 from .credentials import HUB, HUB_LOGIN_KEY, registry_of
 from .engine import SUDO, Engine, EngineError, client_config
 from .pull import local_image
@@ -121,7 +119,8 @@ class Build:
         # If the build has ended early, its own words say why.
         with suppress(OSError, ValueError), pipe:
             for entry in [*own, *self._entries]:
-                pipe.writelines(tar_stream.member(_header(entry), self._blobs.content(entry)))
+                header = tar_stream.header(entry.name, entry)
+                pipe.writelines(tar_stream.member(header, self._blobs.content(entry)))
             pipe.write(tar_stream.END)
 
     @contextmanager
@@ -165,9 +164,3 @@ def base_registry(dockerfile: str, args: dict[str, str]) -> str:
         VARIABLE.sub(lambda m: values.get(m[1]) or m[2] or "", base) for base in BASE.findall(dockerfile)
     )
     return next((found for found in map(registry_of, bases) if found != HUB), HUB_LOGIN_KEY)
-
-
-def _header(entry: Entry) -> tarfile.TarInfo:
-    info = tarfile.TarInfo(entry.name)
-    info.type, info.mode, info.size, info.linkname = TAR_TYPES[entry.kind], entry.mode, entry.size, entry.link
-    return info

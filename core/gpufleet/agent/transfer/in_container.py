@@ -5,19 +5,17 @@ from __future__ import annotations
 import base64
 import json
 import posixpath
-import tarfile
 import time
 from typing import Any, Iterable, Iterator
 
 from ..docker.engine import Engine, EngineError, Stream
 from . import tar_stream
 from .laying import Item, Say
-from .manifest import FILE, FOLDER, LINK, Tree
+from .manifest import FILE, FOLDER, Tree
 from .view import View
 
 GO_FOLDER_BIT, GO_STICKY_BIT = 1 << 31, 1 << 20
 MAX_SKIPPED_BYTES = 32 * 2**20
-TAR_TYPES = {FILE: tarfile.REGTYPE, FOLDER: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 
 
 class ContainerGround:
@@ -73,9 +71,8 @@ class ContainerGround:
     def _members(self, items: Iterable[Item]) -> Iterator[bytes]:
         now = int(time.time())
         for path, entry, content in items:
-            info = tarfile.TarInfo(path.lstrip("/"))
-            info.type, info.mode, info.size = TAR_TYPES[entry.kind], entry.mode, entry.size
-            info.uid, info.gid, info.mtime, info.linkname = self.view.uid, self.view.gid, now, entry.link
+            info = tar_stream.header(path.lstrip("/"), entry, now)
+            info.uid, info.gid = self.view.uid, self.view.gid
             yield from tar_stream.member(info, content)
         yield tar_stream.END
 

@@ -8,8 +8,19 @@ import stat
 import tarfile
 from typing import Any, BinaryIO, Callable, Iterable, Iterator
 
+from .manifest import FILE, FOLDER, LINK, Entry
+
 PIECE_BYTES = 2**20
 END = bytes(2 * tarfile.BLOCKSIZE)
+
+_TYPES = {FILE: tarfile.REGTYPE, FOLDER: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
+
+
+def header(name: str, entry: Entry, mtime: int = 0) -> tarfile.TarInfo:
+    info = tarfile.TarInfo(name)
+    info.type, info.mode, info.size = _TYPES[entry.kind], entry.mode, entry.size
+    info.mtime, info.linkname = mtime, entry.link
+    return info
 
 
 def member(info: tarfile.TarInfo, content: Iterable[bytes] = ()) -> Iterator[bytes]:
