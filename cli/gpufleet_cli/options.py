@@ -52,7 +52,7 @@ Name = Annotated[
 Env = Annotated[Texts, Option("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass it on.")]
 Args = Annotated[Texts, Argument(metavar="[-- ARGS...]", help="What ${{ run.args }} stands for.")]
 Force = Annotated[bool, Option("--force", help="Apply even though nothing has changed.")]
-Prune = Annotated[bool, Option("--prune", help="Remove what the folder used to declare, and does no more.")]
+Prune = Annotated[bool, Option("--prune", help="Remove what the folder no longer declares.")]
 DeleteVolumes = Annotated[
     Texts, Option("--delete-volume", metavar="NAME", help="Let --prune delete this volume's data. Repeats.")
 ]

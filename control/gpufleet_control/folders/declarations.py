@@ -50,7 +50,7 @@ def strangers(record: DeclarationRecord, folder: FolderId) -> list[FolderId]:
 
 
 def undeclared(store: Store, folder: FolderContents) -> list[DeclarationRecord]:
-    """Return what a folder used to declare, and does no more."""
+    """Return what a folder no longer declares."""
     keys = {declared.key for declared in folder.declared}
     return [
         record for record in store.declarations.all() if folder.id in record.folders and record.id not in keys
