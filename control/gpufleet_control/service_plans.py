@@ -60,6 +60,7 @@ def plan_service(context: Context, placer: Placer, draft: RunChange, *, force: b
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     changed += ["the files sent"] if version.bundle != running.version.bundle else []
     changed += ["the fleets that it may use"] if _has_other_fleets(running.version, version.fleets) else []
+    changed += ["the replicas given up"] if any(group.given_up for group in running.version.groups) else []
     if not (changed or force or publication != running.version.publication):
         return replace(draft, run=summarise(store, running, replicas), action="none", bundle=None)
     service = as_update(running, before, spec, version, now, restart=force)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.planning.services.rollouts import is_settled
+from gpufleet.planning.services.summaries import summary
 from gpufleet.planning.services.updates import with_version
 from gpufleet.planning.support import ignored
 from gpufleet.records.run import NO_CAPACITY, Wait
@@ -129,6 +130,39 @@ def test_replacements_that_crash_or_waste_machines_come_ever_later_and_then_the_
         world.step(10)
     assert len(times) == 3
     assert times[2] - times[1] > times[1] - times[0]
+
+
+def crashing_beside_one_that_serves(replicas=2):
+    world = World(replicas=replicas).settle()
+    for _ in range(48):
+        for run in world.live[1:]:
+            world.fail(run)
+        world.step(1800)
+    return world
+
+
+@pytest.mark.parametrize(("replicas", "rented"), [(2, 5), (7, 6)])
+def test_replacements_that_crash_while_another_serves_are_given_up_in_plain_sight(replicas, rented):
+    world = crashing_beside_one_that_serves(replicas)
+
+    assert (len(world.runs) - replicas, len(world.serving), world.service.ending) == (rented, 1, None)
+    assert "no more are tried" in summary(world.service, world.live, None, world.now).service.waits
+    assert [kind for kind, text in world.events if "no more are tried" in text] == ["run.rollout"]
+
+
+@pytest.mark.parametrize("news", ["apply", "host gone", "host silent"])
+def test_replacements_that_were_given_up_are_tried_again_after_an_apply_or_when_none_serves(news):
+    world = crashing_beside_one_that_serves()
+    if news == "apply":
+        world.apply()
+    elif news == "host gone":
+        world.fail(world.live[0], "instance_unreachable")
+    else:
+        world.membership(world.live[0], lost=True)
+
+    assert world.step().add
+    assert world.settle().revisions() == [1, 1]
+    assert summary(world.service, world.live, None, world.now).service.waits is None
 
 
 @pytest.mark.parametrize("reason", ["instance_unreachable", "interrupted_by_no_capacity", NO_CAPACITY])

@@ -81,3 +81,18 @@ def test_a_service_whose_fleet_was_deleted_is_told_and_moves_when_applied_again(
     user.apply(user.fleet("new", nodes="0..1"))
     assert "the fleets that it may use" in user.apply(file, "-d").stderr
     assert user.store.services.all()[0].version.fleets == ["new"]
+
+
+def test_a_service_that_has_given_up_on_a_replica_says_so_and_an_unchanged_apply_retries(service, user):
+    user.apply(file := service(), "-d", "--wait")
+    (record,) = user.store.services.all()
+    short = record.version.groups[0].but(wanted=2, least=2, most=2, given_up=True)
+    user.store.services.put(record.but(version=record.version.with_group(short)))
+
+    user.run("reconcile")
+    (serving,) = user.store.runs.live.all()
+    assert "no more are tried" in " ".join(user.run("ps").stdout.split())
+
+    assert "given up" in user.apply(file, "-d", "--wait").stderr
+    assert not user.store.services.all()[0].version.groups[0].given_up
+    assert [run.id for run in user.store.runs.live.all()] == [serving.id]

@@ -52,6 +52,8 @@ class Group(Value):
     """Set for replicas on Kubernetes."""
     proven: bool = False
     """A replica of this revision has been ready."""
+    given_up: bool = False
+    """Its new replicas keep failing, so none is added while the service has one that serves."""
     scaled_at: datetime | None = None
     ready_at: datetime | None = None
     """When one of its replicas last became ready."""

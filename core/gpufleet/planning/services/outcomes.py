@@ -6,12 +6,13 @@ from datetime import datetime, timedelta
 from gpufleet.planning.queue import clock
 from gpufleet.records.replicas import Ending, Failure
 from gpufleet.records.run import HOST_LOST, NO_CAPACITY, RunRecord
-from gpufleet.records.service import ServiceRecord, Version
+from gpufleet.records.service import Group, ServiceRecord, Version
 from gpufleet.spec.schedules import next_start
 from gpufleet.spec.values import format_duration
 
 SETBACKS_TO_FAIL = 3
 """So many replicas in a row may fail before a service that has no ready one is given up."""
+GIVEN_UP = "New replicas keep failing, so no more are tried while one serves. Apply it again to retry."
 
 _PAUSE_SECONDS = (0, 30, 120, 600, 3600)
 _LIMITS = ("max_duration_exceeded", "terminated_due_to_utilization_policy")
@@ -66,7 +67,7 @@ def _became_ready(service: ServiceRecord, run: RunRecord, now: datetime) -> Serv
     group = service.version.group(run.replica.group)
     if group is None or group.revision != run.replica.revision:
         return service
-    version = service.version.with_group(group.but(proven=True, ready_at=now))
+    version = service.version.with_group(group.but(proven=True, given_up=False, ready_at=now))
     # The failure of an update that was undone stays, to explain why an older version serves.
     undone = service.failure and service.failure.version > version.number
     return service.but(version=version, setbacks=0, failure=service.failure if undone else None)
@@ -111,18 +112,32 @@ def _ended(
     service = service.but(failure=failure).noting(failure.message, now)
     if service.updates(group):
         return _undone(service, now)
-    setbacks = service.setbacks + 1
     # Waiting costs nothing. One that was not left to wait may have had machines rented for it in vain.
     if job.reason == NO_CAPACITY and run.wait_until and (group.proven or group.least == 0):
-        hopeless = False
-    elif group.proven:
-        hopeless = setbacks >= SETBACKS_TO_FAIL and not serving
+        return _paused(service, now)
+    if group.proven:
+        hopeless = service.setbacks + 1 >= SETBACKS_TO_FAIL and not serving
     else:
         hopeless = group.least > 0 or not serving
     if hopeless:
         return service.but(ending=Ending(status="failed", reason=failure.reason, message=failure.message))
-    pause = _PAUSE_SECONDS[min(setbacks, len(_PAUSE_SECONDS)) - 1]
-    return service.but(setbacks=setbacks, not_before=now + timedelta(seconds=pause))
+    # Replicas that fail together run through the pauses without having waited for any.
+    has_waited = run.submitted_at >= (service.not_before or run.submitted_at)
+    if service.setbacks >= len(_PAUSE_SECONDS) and has_waited:
+        return _given_up(service, group, now)
+    return _paused(service, now)
+
+
+def _paused(service: ServiceRecord, now: datetime) -> ServiceRecord:
+    pause = _PAUSE_SECONDS[min(service.setbacks, len(_PAUSE_SECONDS) - 1)]
+    return service.but(setbacks=service.setbacks + 1, not_before=now + timedelta(seconds=pause))
+
+
+def _given_up(service: ServiceRecord, group: Group, now: datetime) -> ServiceRecord:
+    version = service.version.with_group(group.but(given_up=True))
+    if not group.given_up:
+        service = service.noting(f"Version {version.number} is short of replicas. {GIVEN_UP}", now)
+    return service.but(version=version, not_before=None)
 
 
 def _undone(service: ServiceRecord, now: datetime) -> ServiceRecord:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from gpufleet.planning.services.outcomes import describe_undoing, reviewed
+from gpufleet.planning.services.outcomes import GIVEN_UP, describe_undoing, reviewed
 from gpufleet.planning.services.rollouts import settled
 from gpufleet.planning.services.scaling import rescaled
 from gpufleet.records.run import RunRecord
@@ -22,6 +22,7 @@ def revised(
     checked = reviewed(before, members, now)
     undone = checked.version.number != before.version.number
     events = [("run.rollout", describe_undoing(before.version, checked.version))] if undone else []
+    events += [("run.rollout", n.text) for n in checked.notes if GIVEN_UP in n.text and n not in before.notes]
     if checked.ending:
         return checked, events
     scaled = rescaled(checked, replicas, traffic, now)

@@ -52,12 +52,22 @@ def next_moves(
         moves.drain = _tied_to_others(version, staying)
     if not (version.tied and (moves.drain or leaving)):
         _step_groups(service, staying, leaving, moves)
-    if service.not_before and now < service.not_before:
+    given_up = groups_given_up(version, staying)
+    moves.add = [(group, slot) for group, slot in moves.add if group not in given_up]
+    if (service.not_before and now < service.not_before) or (given_up and version.tied):
         moves.add = []
     # One that has never had a request has none to finish.
     moves.stop += [run for run in moves.drain if not run.sent]
     moves.drain = [run for run in moves.drain if run.sent]
     return moves
+
+
+def groups_given_up(version: Version, replicas: Sequence[RunRecord]) -> list[Group]:
+    """With no replica that serves, any group is worth one more try, whose failure ends the service."""
+    serves = any(
+        run.ready and _of(run).takes_traffic and not (_of(run).lost or _leaving(run)) for run in replicas
+    )
+    return [group for group in version.groups if group.given_up and serves]
 
 
 def is_settled(service: ServiceRecord, replicas: Sequence[RunRecord]) -> bool:

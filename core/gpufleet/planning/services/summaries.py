@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from gpufleet.planning.queue import clock
-from gpufleet.planning.services.rollouts import is_settled
+from gpufleet.planning.services.outcomes import GIVEN_UP
+from gpufleet.planning.services.rollouts import groups_given_up, is_settled
 from gpufleet.records.replicas import Ending, ReplicaState, ServiceState
 from gpufleet.records.run import RunRecord
 from gpufleet.records.service import ServiceRecord
@@ -79,6 +80,8 @@ def _waits(service: ServiceRecord, live: Sequence[RunRecord], now: datetime) -> 
     if service.not_before and now < service.not_before:
         what = "Scheduled for" if _scheduled(service, live, now) else "The next replica is tried at"
         return f"{what} {clock(service.not_before)}."
+    if groups_given_up(service.version, live):
+        return GIVEN_UP
     if not any(group.wanted for group in service.version.groups if not group.router):
         return "Scaled to zero. A request starts a replica." if service.publication.wakes else None
     return next((run.waiting.reason for run in live if run.waiting), None)
