@@ -54,6 +54,13 @@ def test_the_log_is_exactly_the_jobs_bytes_though_rc_files_apply(agent, host):
     assert "banner" in diagnostics(agent, result.status.job_id)
 
 
+def test_the_greeting_of_busyboxs_shell_is_in_neither_log_nor_story(agent):
+    result = run(agent, "echo mine", image=TINY)
+
+    assert result.log == b"mine\n"
+    assert diagnostics(agent, result.status.job_id).endswith("The job started.\nThe job exited with code 0.")
+
+
 def test_an_argument_list_gets_one_ordered_stream_and_no_input(agent):
     code = "import sys\nfor i in range(500): print(i, file=[sys.stdout, sys.stderr][i % 2])\nsys.stdin.read()"
 

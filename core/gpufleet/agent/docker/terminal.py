@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import time
 from contextlib import suppress
@@ -10,6 +11,10 @@ MAX_PREAMBLE_BYTES = 64 * 1024
 END_OF_INPUT = b"\x04"
 # Together under the 4096 bytes that a terminal buffers, so that unread ones never block the engine.
 ENDS_AT_ONCE, ENDS_LATER, SECONDS_BETWEEN_ENDS = 500, 3500, 2
+# An interactive BusyBox shell prints this, and only its build can turn that off.
+_GREETING = re.compile(
+    rb"BusyBox v.* built-in shell \(\w+\)\n|Enter 'help' for a list of built-in commands\.\n"
+)
 
 
 class OutputFilter:
@@ -34,7 +39,7 @@ class OutputFilter:
     def _select(self, data: bytes) -> bytes:
         if not self.started:
             before, mark, data = (self.preamble + data).partition(self._mark)
-            self.preamble, self.started = before, bool(mark)
+            self.preamble, self.started = _GREETING.sub(b"", before), bool(mark)
             if not mark and len(before) > MAX_PREAMBLE_BYTES:  # Too much for rc files: the mark was lost.
                 self.preamble, self.started, data = b"", True, before
         skipped = min(self._skip_bytes, len(data))
