@@ -1,5 +1,6 @@
 """Budgets at the moment of renting, and the bill."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -11,6 +12,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.job import JobRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.budget import Budget
+from gpufleet_control.prometheus import exposition
 from gpufleet_providers.steps.machines.renting import NotRented
 from gpufleet_providers.steps.machines.returning import give_back
 from tests.faults.bench import CREATE, DELETE, HOUR
@@ -119,3 +121,23 @@ def test_the_plan_shows_the_minimum_charge_and_the_paid_time_and_changes_nothing
     assert "$5.98/h more, with a minimum charge of $5.98" in plan
     assert "After 5m idle, but kept warm for the 1h that are paid for" in plan
     assert {request.method for request in bench.cloud.requests} == {"GET"}
+
+
+def test_scrapes_read_an_ended_machine_again_only_if_its_record_has_changed(bench):
+    instances, memory, rented = bench.store.instances, {}, bench.rent()
+
+    def scraped_cost():
+        store = bench.user.store
+        store.remember_history(memory)
+        return float(re.search(rb"\ngpufleet_month_cost_dollars{.*} (.*)", exposition([store]))[1])
+
+    ended = instances.end(rented, "idle", rented.order.placed_at + timedelta(hours=1))
+    first = scraped_cost()
+    (file,) = instances.ended.folder.iterdir()
+    stat = file.stat()
+    file.write_text("Whoever reads this again fails.".ljust(stat.st_size))
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert scraped_cost() == first > 0
+
+    instances.end(instances.reopen(ended), "idle", rented.order.placed_at + timedelta(hours=2))
+    assert scraped_cost() == pytest.approx(2 * first)

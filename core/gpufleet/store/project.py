@@ -242,9 +242,10 @@ class Store:
 
         return Metrics(self._shelf("metrics", "metrics:SampleLog"))
 
-    def remember_history(self, memory: dict[str, RunRecord]) -> None:
-        """Read only those past runs that are not in `memory`, which a long-lived process keeps between stores."""
-        self.runs.past.memory = self.past_services.memory = memory
+    def remember_history(self, memory: dict[str, Any]) -> None:
+        """Read past runs, machines and volumes only once. A long-lived process keeps `memory` between stores."""
+        for shelf in (self.runs.past, self.past_services, self.instances.ended, self.volumes.past):
+            shelf.memory = memory
 
     @property
     def poll_seconds(self) -> float:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
@@ -48,7 +48,7 @@ class Shelf(Generic[R]):
         self._origin = origin
         self._edit = _Edit()
         self.memory: dict[str, R] | None = None
-        """What `each` has read, and does not read again. Only for records that never change."""
+        """What has been read, and is not read again. `all` notices a record that has changed, and `each` does not."""
 
     @property
     def folder(self) -> Path:
@@ -66,19 +66,26 @@ class Shelf(Generic[R]):
         return self._parse(item.content, key) if item else None
 
     def all(self) -> list[R]:
-        return [self._parse(content, key) for key, content in self.storage.read_all(_SUFFIX).items()]
+        if self.memory is None:
+            return [self._parse(content, key) for key, content in self.storage.read_all(_SUFFIX).items()]
+        entries = [entry for entry in self.storage.entries() if entry.name.endswith(_SUFFIX)]
+        return list(self._recall({e.name.removesuffix(_SUFFIX): f"{self.storage.name} {e}" for e in entries}))
 
     def each(self, keys: Sequence[str]) -> Iterator[R]:
         """Yield these records, reading little more than is asked for."""
+        return self._recall({key: key for key in keys})
+
+    def _recall(self, labels: Mapping[str, str]) -> Iterator[R]:
+        """`labels` has, for each key, what its record is remembered under."""
         known = dict(self.memory or {})
-        items = self.storage.read_many([_name(key) for key in keys if key not in known])
-        for key in keys:
-            if key in known:
-                yield known[key]
+        items = self.storage.read_many([_name(key) for key, label in labels.items() if label not in known])
+        for key, label in labels.items():
+            if label in known:
+                yield known[label]
             elif item := next(items):
                 record = self._parse(item.content, key)
                 if self.memory is not None:
-                    self.memory[key] = record
+                    self.memory[label] = record
                 yield record
 
     def put(self, record: R, key: str | None = None) -> R:
