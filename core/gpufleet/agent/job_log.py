@@ -11,6 +11,8 @@ import time
 from contextlib import suppress
 from typing import Iterator
 
+from .private_files import replace_file
+
 SEGMENT_BYTES = 16 * 2**20
 MAX_SEGMENTS = 16
 CHUNK_BYTES = 256 * 1024
@@ -144,6 +146,5 @@ class LogWriter:
             index.write(f"{now:.3f};{self.size};\n")
             if index.tell() < MAX_INDEX_BYTES:
                 return
-        with open(path) as index, open(path + ".new", "w") as thinned:
-            thinned.writelines(index.readlines()[::2])
-        os.replace(path + ".new", path)
+        with open(path) as index:
+            replace_file(path, "".join(index.readlines()[::2]), durable=False)

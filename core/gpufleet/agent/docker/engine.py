@@ -103,7 +103,8 @@ class Stream:
     def read_some(self) -> bytes:
         with _as_silence():
             if self.response.status == http.client.SWITCHING_PROTOCOLS:
-                return self.response.fp.read1(65536)
+                # `read1` shrinks a new buffer to what came, which over a long log leaves megabytes of holes.
+                return self.response.fp.read(len(self.response.fp.peek()))
             return self.response.read1(65536)
 
     def read_line(self) -> bytes:
