@@ -81,3 +81,13 @@ def test_output_that_cannot_be_stored_still_counts(tmp_path):
     writer.write(b"kept")
 
     assert list(job_log.read_chunks(str(tmp_path), 0, 8)) == [(4, job_log.gap_notice(4)), (8, b"kept")]
+
+
+def test_a_full_index_keeps_every_other_entry(tmp_path):
+    entries = [(float(second), second * 10) for second in range(job_log.MAX_INDEX_BYTES // 10)]
+    (tmp_path / "index").write_text("".join(f"{at};{offset};\n" for at, offset in entries))
+    (tmp_path / "log").mkdir()
+
+    job_log.LogWriter(str(tmp_path)).write(b"more")
+
+    assert job_log.read_index(str(tmp_path))[: len(entries) // 2] == entries[::2]
