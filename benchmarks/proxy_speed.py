@@ -147,7 +147,9 @@ def start_proxy(site: Site, host) -> None:
     site.publish()
 
 
-def compare(ways: dict[str, Way], rounds: int, seconds: int, post: Path) -> dict[str, float]:
+def compare(
+    ways: dict[str, Way], rounds: int, seconds: int, post: Path, only_rates=False
+) -> dict[str, float]:
     measures = {
         "get": lambda way: way.requests_per_second(seconds),
         "post": lambda way: way.requests_per_second(seconds, post),
@@ -158,10 +160,12 @@ def compare(ways: dict[str, Way], rounds: int, seconds: int, post: Path) -> dict
         "post": ["by_hand", "proxy", "by_model"],
         "first_byte_ms": list(ways),
     }
+    if only_rates:
+        names = dict.fromkeys(("get", "post"), names["get"])
     samples: dict[str, list[float]] = {}
     for number in range(rounds):
-        for kind, measure in measures.items():
-            found = {name: measure(ways[name]) for name in names[kind][:: -1 if number % 2 else 1]}
+        for kind, chosen in names.items():
+            found = {name: measures[kind](ways[name]) for name in chosen[:: -1 if number % 2 else 1]}
             row = {f"{kind}_{name}": value for name, value in found.items()}
             if kind == "first_byte_ms":
                 row["added_first_byte_ms"] = found["proxy"] - found["upstream"]
@@ -198,6 +202,10 @@ def main() -> None:
         eventually(lambda: all(way.answers() for way in ways.values()))
         (folder / "post.lua").write_text(f'wrk.method = "POST"\nwrk.body = [[{BODY}]]\n')
         figures = compare(ways, options.rounds, options.seconds, folder / "post.lua")
+        site.let_scale(next(each for each in site.store.services.all() if each.name == "fast"))
+        site.publish()
+        counted = compare(ways, options.rounds, options.seconds, folder / "post.lua", only_rates=True)
+        figures |= {f"scaling_{name}": counted[name] for name in ("get_ratio", "post_ratio")}
         slow = Way("127.0.0.1", port, "/proxy/services/main/slow/", token)
         streams = asyncio.run(stream_outcomes(slow, options.streams))
     print(json.dumps({**figures, "streams": streams, "load_average": round(os.getloadavg()[0], 1)}, indent=1))

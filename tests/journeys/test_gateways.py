@@ -153,7 +153,6 @@ def test_a_service_is_published_over_https_and_outlives_the_laptop_and_a_reboot(
     with caller.stream(f"{url}stream"):
         traffic = traffic_of(Context(user.store), user.store.services.all()[0])
     assert traffic.in_flight == dict.fromkeys(traffic.routed_to, 1) != {}
-    assert traffic.rps[60] > 0
     check_the_key_only_opens_its_tunnel(edge, worker)
 
     user.log_off()

@@ -18,7 +18,8 @@ from gpufleet.records.base import utc_now
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.replicas import Membership
 from gpufleet.records.run import RunRecord
-from gpufleet.records.service import Publication, ServiceRecord
+from gpufleet.records.service import Group, Publication, ServiceRecord
+from gpufleet.spec.traffic import Scaling
 from gpufleet.store.project import Home, Store
 from gpufleet_providers.proxy.address import ProxyFolder
 from gpufleet_providers.steps.context import Context
@@ -86,9 +87,15 @@ class Site:
         self.bearer = {"Authorization": f"Bearer {self.store.tokens.own()}"}
         self._replicas = []
 
-    def service(self, name, **terms):
+    def service(self, name, scales=False, **terms):
         fields = {"name": name, "user": "ada", "submitted_at": utc_now(), "publication": Publication(**terms)}
-        return self.store.services.put(ServiceRecord(id=str(uuid4()), **fields))
+        service = self.store.services.put(ServiceRecord(id=str(uuid4()), **fields))
+        return self.let_scale(service) if scales or service.publication.wakes else service
+
+    def let_scale(self, service):
+        scaling = Scaling(metric="rps", target=10)
+        group = Group(name="0", revision=1, least=0, most=2, wanted=1, scaling=scaling)
+        return self.store.services.put(service.but(version=service.version.but(groups=[group])))
 
     def replica(self, service, name="a"):
         replica = self.unrecorded_replica(name)

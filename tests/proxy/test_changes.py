@@ -62,8 +62,30 @@ def test_no_request_is_lost_while_replicas_services_and_tokens_change(site):
         assert websocket.recv(4) == b"ping"
     assert rest_of(stream, old) == b"\ndata: [DONE]\n\n"
     eventually(lambda: site.traffic(service).in_flight[old.run.job.id] == 0)
-    traffic = site.traffic(service)
-    assert traffic.rps[300] * traffic.watched_seconds == pytest.approx(len(outcomes), rel=0.05, abs=8)
+
+
+def test_requests_are_counted_from_the_moment_that_a_service_scales(site):
+    service, other = site.service("chat"), site.service("other")
+    site.replica(service, "only")
+    site.replica(other, "other")
+    site.publish()
+    with site.under_load("chat/") as outcomes:
+        eventually(lambda: len(outcomes) > 50)
+        site.let_scale(service)
+        site.publish()
+    assert set(outcomes) == {"only"}
+
+    def counted(of):
+        traffic = site.traffic(of)
+        return round(traffic.rps[300] * max(traffic.watched_seconds, 1))
+
+    before = counted(service)
+    for name in ("other/", "chat/") * 40:
+        assert site.status(name) == 200
+    eventually(lambda: counted(service) >= before + 40)
+    assert counted(service) <= before + 48
+    assert counted(other) <= 1
+    assert site.traffic(service).watched_seconds < site.traffic(other).watched_seconds
 
 
 def check_revocation(site):

@@ -50,7 +50,7 @@ def caddy_config(
         "max_header_bytes": HEAD_BYTES,
         "read_header_timeout": "60s",
         "protocols": ["h1"],
-        "logs": {},
+        **({"logs": {}} if any(service.counted for service in table.services) else {}),
     }
     servers = {"http": {**server, "listen": [listeners[each] for each in (places.front, *table.listen)]}}
     if table.listen_tls:
@@ -60,7 +60,7 @@ def caddy_config(
 
 
 def bare_config(places: Places) -> Json:
-    """Nothing is saved, as the configuration holds tokens. Standard output gets a line for each request."""
+    """Nothing is saved, as the configuration holds tokens. Standard output gets a line for each counted request."""
     unwanted = ("request", "resp_headers", "bytes_read", "user_id", "duration", "size", "status")
     terse = {"format": "json", **dict.fromkeys(("message_key", "level_key", "time_key", "name_key"), "")}
     counting = {
@@ -222,9 +222,10 @@ def _lane(service: Service, places: Places, uses_tcp: bool) -> list[Json]:
     new = [_variable_is("body", "kept")]
     streamed = {"not": [*new, _variable_is("{http.request.header.Content-Length}", "0")]}
     has_body = [{"header": {name: ["*"]}, **streamed} for name in ("Content-Length", "Transfer-Encoding")]
+    count = {"handler": "log_append", "key": "service", "value": "service", "early": True}
     return [
-        {"handler": "vars", "service": service.key},
-        {"handler": "log_append", "key": "service", "value": "service", "early": True},
+        {"handler": "vars", "service": service.key, "log_skip": not service.counted},
+        *([count] if service.counted else []),
         _subroute(
             _route(_KEEP_BODY, _RESTORE_BODY, when={**small, "not": new}),
             {"match": has_body, "handle": [{"handler": "vars", "body": "streamed"}]},

@@ -20,7 +20,7 @@ class _Sample(NamedTuple):
 class Meter:
     def __init__(self, now: float) -> None:
         self.ended = 0
-        self._since = now
+        self.since = now
         self._samples = deque([_Sample(now, 0, 0, 0.0)])
 
     def sample(self, now: float, active: int) -> None:
@@ -45,7 +45,7 @@ class Meter:
             seconds = max(last.at - first.at, 1.0)
             rps[window] = (last.begun - first.begun) / seconds
             concurrency[window] = (last.busy_seconds - first.busy_seconds) / seconds
-        return {"rps": rps, "concurrency": concurrency, "watched_seconds": last.at - self._since}
+        return {"rps": rps, "concurrency": concurrency, "watched_seconds": last.at - self.since}
 
     def _before(self, seconds: float) -> _Sample:
         moment = self._samples[-1].at - seconds

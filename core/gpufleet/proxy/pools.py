@@ -35,6 +35,8 @@ class Pool:
         self._turn = 0
 
     async def follow(self, service: Service) -> None:
+        if service.counted and not self.service.counted:
+            self.meter = Meter(time.monotonic())  # Its past would pass for a time without requests.
         self.service = service
         wanted = {replica.job_id: replica for replica in service.replicas}
         for job_id, link in list(self.links.items()):
@@ -49,6 +51,11 @@ class Pool:
 
     def routed(self) -> list[Link]:
         return [] if self.paused else self._routed
+
+    def may_be_busy(self, seconds: float) -> bool:
+        """Whether a request may have begun lately. Where they were not counted, nobody knows."""
+        counted = self.service.counted and time.monotonic() - self.meter.since >= seconds
+        return self.meter.busy(seconds) or (bool(self._routed) and not counted)
 
     def pause(self, paused: bool) -> None:
         self.paused = paused

@@ -132,7 +132,7 @@ class Runtime:
 
     async def _load(self, config: dict[str, Any]) -> None:
         """Loading closes idle connections under a caller that is about to send. So busy callers are held first."""
-        busy = [pool for pool in self._pools.values() if pool.meter.busy(seconds=2)]
+        busy = [pool for pool in self._pools.values() if pool.may_be_busy(seconds=2)]
         try:
             for pool in busy:
                 pool.pause(True)

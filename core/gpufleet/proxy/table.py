@@ -65,6 +65,8 @@ class Service:
     read_timeout_seconds: int = 3600
     routed: bool = False
     wakes: bool = False
+    counted: bool = True
+    """Whether its requests a second are wanted. Counting them costs Caddy a line of output for each."""
     created: int = 0
     replicas: list[Replica] = field(default_factory=list)
 

@@ -52,6 +52,7 @@ def service_entry(store: Store, service: ServiceRecord, runs: Sequence[RunRecord
         read_timeout_seconds=terms.read_timeout_seconds,
         routed=terms.routed,
         wakes=terms.wakes,
+        counted=any(version.scales for version in (service.version, service.fallback) if version),
         created=int(service.submitted_at.timestamp()),
         replicas=replicas,
     )
