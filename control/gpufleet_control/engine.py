@@ -99,13 +99,19 @@ class Stack:
     def up(self, program: Callable[[], None]) -> None:
         with self._automation() as pulumi:
             if self._checkpoints.read(self.name) is None:
-                pulumi.create(may_exist=is_separate(self._context.store))
+                self._create(pulumi)
             elif self.state.interrupted:
                 # Only a warning is at stake: every create is safe to repeat.
                 with suppress(GpufleetError):
                     pulumi.clear_pending_operations()
             with self._copied(pulumi):
                 pulumi.up(program)
+
+    def _create(self, pulumi: "Automation") -> None:
+        separate = is_separate(self._context.store)
+        # `stack init` takes a sixth of an apply, mostly to derive a key that the update then derives again.
+        if separate or not self._checkpoints.add_empty(self.name):
+            pulumi.create(may_exist=separate)
 
     def recover(self) -> None:
         """Clear the lock and the pending operations of an update that died."""

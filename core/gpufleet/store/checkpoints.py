@@ -14,6 +14,7 @@ from gpufleet.store.storage import Folder, Storage
 PULUMI_PROJECT = "gpufleet-cli"
 
 _KNOWN_VERSIONS = (3, 4)
+_KNOWN_LAYOUT = b"version: 1"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,17 @@ class Checkpoints:
     def read(self, stack: str) -> StackState | None:
         item = self._stacks.read(f"{stack}.json")
         return StackState.from_export(json.loads(item.content)) if item else None
+
+    def add_empty(self, stack: str) -> bool:
+        """Write what `pulumi stack init` would. Returns False unless Pulumi has set this backend up in a known way."""
+        meta = self._root.read("meta.yaml")
+        if meta is None or meta.content.strip() != _KNOWN_LAYOUT:
+            return False
+        empty = {"version": 3, "checkpoint": {"stack": f"organization/{PULUMI_PROJECT}/{stack}"}}
+        # A stack that was removed in a crash may have left the checksum of its last state.
+        self._stacks.remove(f"{stack}.json.attrs")
+        self._stacks.write(f"{stack}.json", json.dumps(empty).encode())
+        return True
 
     def engine_locks(self, stack: str | None = None) -> list[EngineLock]:
         """Return those of one of the CLI's stacks, or of every stack here, the user's own included."""
