@@ -58,13 +58,16 @@ test-cloud: .venv/.dev
 	@test -n "$(CLOUD)" || { echo "Name a backend of config.yml: make test-cloud CLOUD=digitalocean" >&2; exit 1; }
 	$(BIN)/pytest tests/clouds/test_contract.py --real-cloud '$(CLOUD)'
 
-# The peer has an environment of its own, and only ever runs on a lab's network.
-.venv/peers/dstack/bin/dstack: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/peers/dstack
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv/peers/dstack/bin/python dstack==0.22.5
+# Each peer has an environment of its own, and only ever runs on a lab's network.
+PEER_dstack := dstack==0.22.5
+PEER_skypilot := skypilot==0.14.1
+.venv/peers/%/.installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python $(PEER_$*)
+	@touch $@
 
 # ROWS="startup apply" chooses among the rows of docs/performance.md.
-bench: .venv/.dev .venv/peers/dstack/bin/dstack
+bench: .venv/.dev .venv/peers/dstack/.installed .venv/peers/skypilot/.installed
 	@tests/lab/install-packages.sh >&2
 	@$(BIN)/python -m benchmarks.speed $(ROWS)
 

@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--megabytes", type=int, default=1024, help="what the jobs of `output` print")
-    parser.add_argument("--dstack", type=Path, default=Path(".venv/peers/dstack/bin/dstack"))
+    parser.add_argument("--peers", type=Path, default=Path(".venv/peers"), help="holds their environments")
     given = parser.parse_args()
     if unknown := set(given.rows) - set(ROWS):
         parser.error(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
@@ -59,7 +59,7 @@ def main() -> None:
 
 def measure(name: str, given: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder, Lab() as lab, lab.entered():
-        site = Site(Path(folder), lab, given.rounds, given.megabytes, given.dstack.absolute())
+        site = Site(Path(folder), lab, given.rounds, given.megabytes, given.peers.absolute())
         try:
             for figure in ROWS[name](site):
                 print(figure, flush=True)

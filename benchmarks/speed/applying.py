@@ -13,6 +13,7 @@ from tests.lab.lab import Lab
 from tests.user import User
 
 QUEUED = 100
+PEERS = ("dstack/bin/dstack", "skypilot/bin/sky")
 
 
 def startup(site: Site):
@@ -20,16 +21,19 @@ def startup(site: Site):
     user.apply(user.task("seed", "true"))
     add_history(user, "seed", 9)
     assert len(user.runs()) == 10
-    # The peer calls home by default. Here it has a lab's network, which leads nowhere, and an empty HOME.
-    peer = partial(
-        seconds, quietly, site.dstack, "--help", env={"HOME": str(site.folder), "PATH": "/usr/bin"}
+    # Nothing is rented from it, but few users have no settings.
+    user.configure(
+        {"type": "hotaisle", "team_handle": "team", "creds": {"type": "api_key", "api_key": "key"}}
     )
-    peer()
+    # The peers call home by default. Here they have a lab's network, which leads nowhere, and an empty HOME.
+    env = {"HOME": str(site.folder), "PATH": "/usr/bin"}
+    peers = [partial(seconds, quietly, site.peers / each, "--help", env=env) for each in PEERS]
     ours = [partial(seconds, user.run, *arguments) for arguments in (["--help"], ["ps", "-a"])]
-    theirs, helping, listing = alternating(2 * site.rounds - 1, peer, *ours)
+    alternating(1, *peers)
+    dstack, sky, helping, listing = alternating(3 * site.rounds, *peers, *ours)
     for measure, took, times in (("`--help`", helping, 6), ("`ps` with 10 runs", listing, 4)):
-        figure = f"{theirs / took:.1f} times: {took:.2f} s against {theirs:.2f} s"
-        yield Figure(measure, f"{times} times faster than dstack's `--help`", figure, theirs / took >= times)
+        figure = f"{dstack / took:.1f} times: {took:.2f} s against {dstack:.2f} s (SkyPilot's: {sky:.2f} s)"
+        yield Figure(measure, f"{times} times faster than dstack's `--help`", figure, dstack / took >= times)
 
 
 def apply_once(user: User) -> tuple[float, float]:
@@ -56,7 +60,7 @@ def apply(site: Site):
         exits.append(last - first)
         return first
 
-    least, first = alternating(site.rounds, floor, ours)
+    least, first = alternating(3 * site.rounds, floor, ours)
     more = statistics.median(exits)
     yield Figure(
         "`apply` to the job's first instruction, on an idle SSH host",

@@ -37,10 +37,11 @@ def crowd(site: Site):
     assert [run["status"] for run in busy.json("ps")["runs"]].count("running") == LIVE
     ps = partial(seconds, busy.run, "ps")
     cold, warm = alternating(site.rounds, lambda: _disconnect(busy) or ps(), ps)
-    figure = f"{warm:.1f} s; {cold:.1f} s with no connection open"
-    yield Figure(f"`ps` with those runs on {HOSTS} hosts", "under 2 s", figure, max(warm, cold) < 2)
+    yield Figure(f"`ps` with those runs on {HOSTS} hosts", "under 2 s", f"{warm:.1f} s", warm < 2)
+    yield Figure("The same, logging in to each host anew", "under 2 s", f"{cold:.1f} s", cold < 2)
     hosts[0].cut()
-    more = ps() - warm
+    more = alternating(site.rounds, ps)[0] - warm
+    assert sum(run["unreachable"] for run in busy.json("ps")["runs"]) == LIVE // HOSTS
     yield Figure("With one host unreachable", "at most 2 s more", f"{more:.1f} s more", more <= 2)
 
 

@@ -19,7 +19,7 @@ class Site:
     lab: Lab
     rounds: int
     megabytes: int
-    dstack: Path
+    peers: Path
     users: list[User] = field(default_factory=list)
 
     def user(self, *hosts: LabHost) -> User:

@@ -9,7 +9,9 @@ import pulumi
 from pulumi import Output, ResourceOptions
 from pulumi.output import contains_unknowns
 
-from gpufleet.bundles import Bundle, keep, pack, unsent_files
+from gpufleet.bundles.keeping import keep
+from gpufleet.bundles.packing import Bundle, pack
+from gpufleet.bundles.unsent import unsent_files
 from gpufleet.planning.clusters import rental_warnings
 from gpufleet.planning.demand import Demand, Unplaceable, eligible_fleets
 from gpufleet.planning.kubernetes.choice import in_its_namespace

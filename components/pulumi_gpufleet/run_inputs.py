@@ -8,7 +8,7 @@ from typing import Any
 
 from pulumi import Output
 
-from gpufleet.bundles import Bundle
+from gpufleet.bundles.packing import Bundle
 from gpufleet.planning.resolution import resolve_run
 from gpufleet.planning.support import supported
 from gpufleet.spec.interpolation import escape

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet.bundles import Bundle, Folder
+from gpufleet.bundles.packing import Bundle, Folder
 from gpufleet.offers import Offer
 from gpufleet.planning.guards import Outlook
 from gpufleet.records.fleet import Ceiling

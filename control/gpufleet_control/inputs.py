@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from gpufleet.bundles import with_folder
+from gpufleet.bundles.packing import with_folder
 from gpufleet.errors import GpufleetError
 from gpufleet.planning.gateways import resolve_gateway, supported_gateway
 from gpufleet.planning.resolution import Spec, resolve_fleet, resolve_run

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpufleet.bundles import Folder, pack, unsent_files
+from gpufleet.bundles.packing import Folder, pack
+from gpufleet.bundles.unsent import unsent_files
 from gpufleet.errors import GpufleetError
 from gpufleet.offers import APPROVED_OFFERS, Offer
 from gpufleet.planning.demand import Rent, eligible_fleets

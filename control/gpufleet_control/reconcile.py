@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 
-from gpufleet import bundles
+from gpufleet.bundles import keeping
 from gpufleet.errors import GpufleetError
 from gpufleet.planning.queue import in_order
 from gpufleet.records.base import utc_now
@@ -104,7 +104,7 @@ def converge(context: Context, head_start: timedelta = timedelta(0), *, freed: b
     context.store.metrics.prune()
     note_budgets(context.store)
     tend_aliases(context.store.home)
-    bundles.prune(context.store)
+    keeping.prune(context.store)
     return failures
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
-from gpufleet.bundles import keep
+from gpufleet.bundles.keeping import keep
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import Unreachable
 from gpufleet.planning.services.rollouts import is_current

@@ -1,6 +1,6 @@
 """Putting a planned run on record, in place of any that has its name."""
 
-from gpufleet.bundles import keep
+from gpufleet.bundles.keeping import keep
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import Unreachable
 from gpufleet.records.base import utc_now

@@ -2,8 +2,8 @@
 
 import uuid
 
-from gpufleet.bundles import keep, pack
-from gpufleet.bundles.keeping import kept
+from gpufleet.bundles.keeping import keep, kept
+from gpufleet.bundles.packing import pack
 from gpufleet.hosts.transfer import send
 from gpufleet.store.project import Home
 from tests.bundles.trees import task

@@ -3,8 +3,8 @@
 import pytest
 
 from gpufleet.agent.transfer.manifest import build_key, decode
-from gpufleet.bundles import keep, pack
-from gpufleet.bundles.keeping import kept
+from gpufleet.bundles.keeping import keep, kept
+from gpufleet.bundles.packing import pack
 from gpufleet.errors import GpufleetError
 from gpufleet.spec.loading import parse_configuration
 from gpufleet_providers.steps.images import Push

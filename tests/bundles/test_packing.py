@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from gpufleet.bundles import keep, pack, prune, with_folder
-from gpufleet.bundles.keeping import kept
+from gpufleet.bundles.keeping import keep, kept, prune
+from gpufleet.bundles.packing import pack, with_folder
 from gpufleet.bundles.progress import Meter
 from gpufleet.bundles.scanning import Digests
 from gpufleet.errors import GpufleetError

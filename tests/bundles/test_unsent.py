@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from gpufleet.bundles import pack, unsent_files
+from gpufleet.bundles.packing import pack
+from gpufleet.bundles.unsent import unsent_files
 from gpufleet.spec.runs import TaskSpec
 from tests.bundles.trees import task, write
 from tests.shared import shared_path

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 from gpufleet.agent.transfer.manifest import FOLDER
-from gpufleet.bundles import pack
+from gpufleet.bundles.packing import pack
 from gpufleet.spec.runs import TaskSpec
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpufleet.bundles import pack
+from gpufleet.bundles.packing import pack
 from gpufleet.planning.resolution import resolve_run
 from gpufleet.spec.loading import parse_configuration
 from pulumi_gpufleet.run_inputs import digest

@@ -3,8 +3,8 @@
 import uuid
 
 from gpufleet.agent.protocol import ImageBuild, RegistryLogin
-from gpufleet.bundles import keep, pack
-from gpufleet.bundles.keeping import kept
+from gpufleet.bundles.keeping import keep, kept
+from gpufleet.bundles.packing import pack
 from gpufleet.hosts.transfer import send
 from tests.bundles.desk import Desk
 from tests.bundles.trees import task, write

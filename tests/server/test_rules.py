@@ -15,8 +15,8 @@ from gpufleet.agent.protocol import Claim, Gpu
 from gpufleet.agent.transfer.blobs import digest_of
 from gpufleet.agent.transfer.manifest import FILE, FOLDER, Entry, Tree
 from gpufleet.agent.transfer.manifest import encode as manifest_of
-from gpufleet.bundles import Bundle, Packed, pack
 from gpufleet.bundles.keeping import kept
+from gpufleet.bundles.packing import Bundle, Packed, pack
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import local_agent
 from gpufleet.planning.clusters import place_nodes

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpufleet.bundles import keep, pack, shared
-from gpufleet.bundles.keeping import kept, prune
+from gpufleet.bundles import shared
+from gpufleet.bundles.keeping import keep, kept, prune
+from gpufleet.bundles.packing import pack
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import Unreachable
 from gpufleet.records.base import utc_now

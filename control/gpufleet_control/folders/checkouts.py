@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gpufleet.bundles import pack
 from gpufleet.bundles.git import Git, checkout_of, without_login
+from gpufleet.bundles.packing import pack
 from gpufleet.errors import GpufleetError
 from gpufleet.records.declaration import FolderId, Kind, declaration_key, kind_of
 from gpufleet.spec.loading import load_configurations

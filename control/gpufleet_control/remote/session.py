@@ -10,9 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gpufleet import bundles
-from gpufleet.bundles.keeping import kept_here
+from gpufleet.bundles.keeping import keep, kept_here, prune
+from gpufleet.bundles.packing import Bundle, Packed, pack
 from gpufleet.bundles.progress import Meter, size_text
+from gpufleet.bundles.unsent import unsent_files
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.transfer import Parcel
 from gpufleet.records.run import RunRecord
@@ -33,7 +34,7 @@ class Session:
         self.connection, self.home = connection, home
         self.satchel = satchel
         """What this machine keeps for the project: an SSH key, packed files and the runs that have aliases."""
-        self._bundles: dict[str, bundles.Bundle] = {}
+        self._bundles: dict[str, Bundle] = {}
         self._tickets: list[tuple[Change, str]] = []
 
     def method(self, operation: Operation) -> Callable[..., Any]:
@@ -94,11 +95,11 @@ class Session:
         self._tickets.append((change, value.ticket))
         return change
 
-    def _packed(self, request: Request) -> bundles.Packed:
+    def _packed(self, request: Request) -> Packed:
         if not isinstance(request.spec, RunBase):
-            return bundles.Packed()
-        bundle = bundles.pack(request.spec, request.folder)
-        packed = bundles.Packed(warnings=tuple(bundles.unsent_files(request.spec, request.folder, bundle)))
+            return Packed()
+        bundle = pack(request.spec, request.folder)
+        packed = Packed(warnings=tuple(unsent_files(request.spec, request.folder, bundle)))
         if bundle is None:
             return packed
         self._bundles[bundle.id] = bundle
@@ -108,13 +109,13 @@ class Session:
         ticket = next((ticket for planned, ticket in self._tickets if planned is change), None)
         if ticket is None:
             raise GpufleetError("A server applies only what this Project's `plan` has returned, unchanged.")
-        planned: bundles.Bundle | None = getattr(change, "bundle", None)
+        planned: Bundle | None = getattr(change, "bundle", None)
         if planned is None or change.problem:
             return Approval(ticket=ticket)
         bundle = self._bundles[planned.id.partition("-")[0]]  # The server has added whose it is.
-        bundles.keep(self.satchel, bundle, self.connection.say)
+        keep(self.satchel, bundle, self.connection.say)
         manifest = self.upload(kept_here(self.satchel, bundle.id))
-        bundles.prune(self.satchel)
+        prune(self.satchel)
         return Approval(ticket=ticket, manifest=manifest)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from gpufleet.bundles import Packed
+from gpufleet.bundles.packing import Packed
 from gpufleet.records.base import Value
 from gpufleet.spec.model import MASK, Model
 

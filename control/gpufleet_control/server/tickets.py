@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from gpufleet.bundles import Bundle, Packed
 from gpufleet.bundles.keeping import name_manifest, share
+from gpufleet.bundles.packing import Bundle, Packed
 from gpufleet.errors import GpufleetError
 from gpufleet.spec.loading import parse_configuration
 from gpufleet.store.project import Store

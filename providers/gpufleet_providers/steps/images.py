@@ -7,9 +7,9 @@ from typing import Self, TypeVar, cast
 
 from gpufleet.agent.transfer.blobs import digest_of
 from gpufleet.agent.transfer.manifest import Tree, build_key, decode
-from gpufleet.bundles import Bundle
 from gpufleet.bundles.contexts import written_out
 from gpufleet.bundles.keeping import kept, straight_from
+from gpufleet.bundles.packing import Bundle
 from gpufleet.planning.launch import image_build
 from gpufleet.spec.runs import JobSpec
 from gpufleet.store.project import Store
