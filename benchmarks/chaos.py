@@ -31,7 +31,7 @@ from tests.user import User
 
 FLEET = {"blocks": "auto", "idle_duration": 6, "spot_policy": "auto", "resources": {"gpu": 2}}
 _PATIENCE_SECONDS = 600
-_PLANTED = 6
+_PLANTED = 2
 """For each cloud, in each round."""
 _ROUNDS_TO_A_LULL = 3
 
@@ -91,6 +91,7 @@ class Chaos:
         acts = [self._apply, self._teammate, self._mischief.disturb, self._mischief.disturb]
         if self._operator:
             acts += [
+                self._apply,
                 self._operator.act,
                 self._mischief.hit_proxy,
                 self._mischief.hit_proxy,
@@ -130,9 +131,12 @@ class Chaos:
 
     def _apply(self, random):
         name, fields = self._task(random)
-        cloud = min(self._accounts, key=lambda account: (account.count("api"), random.random())).name
+        # Half go to the cloud that has rented least. The others take any room, and so meet each other.
+        if random.random() < 0.5:
+            least = min(self._accounts, key=lambda account: (account.count("api"), random.random()))
+            fields["backends"] = [least.name]
         self._tasks.append(name)
-        file = self._user.write(f"{name}.yml", {"type": "task", "name": name, **fields, "backends": [cloud]})
+        file = self._user.write(f"{name}.yml", {"type": "task", "name": name, **fields})
         self._command(random, "apply", "-y", "-d", "-f", file)
 
     def _up(self, random):

@@ -28,10 +28,23 @@ _PROXY_PARTS = {"the proxy": "gpufleet_providers.proxy", "Caddy": "run", "a tunn
 """A word in the arguments of each."""
 
 
+class Deck:
+    """Draws each choice once before any comes again, so that a short run meets them all."""
+
+    def __init__(self, *choices):
+        self._choices, self._left, self._drawing = choices, [], threading.Lock()
+
+    def draw(self, random: Random):
+        with self._drawing:
+            self._left = self._left or random.sample(self._choices, len(self._choices))
+            return self._left.pop()
+
+
 class Mischief:
     def __init__(self, accounts, user, witness):
         self._accounts, self._user, self._witness = accounts, user, witness
         self._planted, self._late = [], []
+        self._kills = Deck(*KILLS)
         self.struck: Counter = Counter()
 
     def plant(self, random: Random, *, orders: bool = True) -> None:
@@ -61,7 +74,7 @@ class Mischief:
 
     def drizzle(self, random: Random, over: threading.Event) -> None:
         """Keep planting, which costs next to nothing. Orders are left alone, or none would ever succeed."""
-        while not over.wait(1.5 / len(self._accounts)):
+        while not over.wait(6 / len(self._accounts)):
             self.plant(random, orders=False)
 
     def relent(self) -> None:
@@ -75,12 +88,15 @@ class Mischief:
 
     def ambush(self, random: Random, process: subprocess.Popen) -> None:
         """Kill a command, at a random moment or while one of its calls to the cloud is under way."""
-        how, call = random.choice(KILLS), random.choice(["create", "create", "mark", "delete", "state", None])
+        how, call = (
+            self._kills.draw(random),
+            random.choice(["create", "create", "mark", "delete", "state", None]),
+        )
         held = Hang(after=random.random() < 0.5)
         for account in (account for account in self._accounts if call in account.calls):
             account.fake.fail_next(*account.calls[call], held)
         # Counted in CPU time, so that kills reach the same steps on a slow or busy machine.
-        budget = random.uniform(0.5, 4 if call else 3)
+        budget = random.uniform(0.4, 3 if call else 2)
         while process.poll() is None and not held.arrived.wait(0.25) and _cpu_seconds(process.pid) < budget:
             pass
         while process.poll() is None:
@@ -147,7 +163,7 @@ class Mischief:
         family = [member for proxy in proxies for member in _family(proxy.pid)]
         for process in random.sample(family, len(family)):
             with suppress(psutil.Error):
-                if _PROXY_PARTS[part] in process.cmdline() and not _is_subshell(process):
+                if _PROXY_PARTS[part] in process.cmdline():
                     process.kill()
                     self.struck[f"SIGKILL of {part}"] += 1
                     return
@@ -164,11 +180,6 @@ def _family(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
         return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     return []
-
-
-def _is_subshell(process: psutil.Process) -> bool:
-    parent = process.parent()
-    return parent is not None and parent.cmdline() == process.cmdline()
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -9,6 +9,7 @@ from random import Random
 
 import httpx
 
+from benchmarks.mischief import Deck
 from benchmarks.witness import FOLDER, Witness, replica_command
 from tests.lab.lab import Lab
 
@@ -66,6 +67,7 @@ class Operator:
         self._user, self._witness, self._command = user, witness, command
         self._lives, self._versions = itertools.count(1), itertools.count(1)
         self._life, self._version, self._size = f"web-{next(self._lives)}", "good-0", _SIZES[0]
+        self._deck = Deck("good update", "broken update", "broken update", "scaling", "scaling", "stop")
         self._changes: Counter = Counter()
         self._outages: list[str] = []
         self._callers = Callers(url, user.run("token").stdout.strip())
@@ -81,9 +83,7 @@ class Operator:
         return self._life in self._callers.answered_at and self._life not in self._witness.stopped
 
     def act(self, random: Random) -> None:
-        change = random.choice(["good update", "good update", "broken update", "scaling", "scaling", "stop"])
-        if self._life not in self._callers.answered_at:
-            change = "good update"
+        change = self._deck.draw(random) if self._life in self._callers.answered_at else "good update"
         if change == "stop" or self._life in self._witness.stopped:
             self._stop(random)
             return

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -42,6 +43,14 @@ def run_stack(run_id: str) -> str:
     return f"run.{run_id}"
 
 
+def stack_lock(name: str) -> str:
+    return f"stack {name}"
+
+
+def is_being_updated(store: Store, name: str) -> bool:
+    return store.locks.held(stack_lock(name))
+
+
 def user_command(store: Store, say: Callable[[str], None]) -> tuple[Path, dict[str, str]]:
     """Return the Pulumi CLI and an environment for it, in which the user's own variables come first."""
     pulumi = find_pulumi(say)
@@ -69,7 +78,7 @@ def _pulumi_environment(store: Store, pulumi: Tool) -> dict[str, str]:
 @contextmanager
 def hold_stack(context: Context, name: str, *, wait: bool = True) -> Iterator["Stack"]:
     """Be the only one to update a stack. Pulumi is not started until something needs it."""
-    with context.hold(f"stack {name}", wait=wait):
+    with context.hold(stack_lock(name), wait=wait):
         stack = Stack(context, name)
         stack.outlast_orphaned_engine()
         yield stack
@@ -105,7 +114,13 @@ class Stack:
                 with suppress(GpufleetError):
                     pulumi.clear_pending_operations()
             with self._copied(pulumi):
-                pulumi.up(program)
+                pulumi.up(partial(self._in_scope, self.state, program))
+
+    def _in_scope(self, state: StackState, program: Callable[[], None]) -> None:
+        from pulumi_gpufleet.scope import Scope, use_scope
+
+        use_scope(Scope(self._context, None, state))
+        program()
 
     def _create(self, pulumi: "Automation") -> None:
         separate = is_separate(self._context.store)

@@ -113,7 +113,7 @@ def update_fleet(
                 if isinstance(choices := place_nodes(demand, [roster.view], market), list):
                     assign([roster], run, demand.task, choices)
         if changed or not _is_declared(stack.state, roster):
-            stack.up(partial(_fleet_program, context, stack.state, roster))
+            stack.up(partial(_fleet_program, roster))
         if shortfall:
             raise GpufleetError(f"Fleet {name} cannot reach its size: {shortfall}.")
 
@@ -193,11 +193,9 @@ def _is_declared(state: StackState, roster: Roster) -> bool:
     return ready and outline(state.instances()) == outline(roster.declared)
 
 
-def _fleet_program(context: Context, state: StackState, roster: Roster) -> None:
+def _fleet_program(roster: Roster) -> None:
     from pulumi_gpufleet import Fleet
-    from pulumi_gpufleet.scope import Scope, use_scope
 
-    use_scope(Scope(context, None, state))
     Fleet(roster.view.name, _roster=roster)
 
 

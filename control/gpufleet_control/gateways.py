@@ -11,11 +11,10 @@ from gpufleet.records.base import utc_now
 from gpufleet.records.fleet import Ceiling
 from gpufleet.records.gateway import GatewayRecord
 from gpufleet.spec.gateways import GatewaySpec
-from gpufleet.store.checkpoints import StackState
 from gpufleet.store.project import Store
 from gpufleet_control.api import Api, served
 from gpufleet_control.changes import GatewayChange
-from gpufleet_control.engine import hold_stack
+from gpufleet_control.engine import hold_stack, is_being_updated, stack_lock
 from gpufleet_control.gateway_listings import GatewayListing, list_gateways, root_certificate
 from gpufleet_control.names import unused_name
 from gpufleet_providers.steps.context import Context
@@ -54,7 +53,7 @@ class Gateways(Api):
     def update(self, name: str, *, domain: str | None = None, set_default: bool = False) -> GatewayListing:
         """Change a gateway's domain, or make it the default."""
         store = self.store
-        with self.context.hold(f"stack {gateway_stack(name)}"):
+        with self.context.hold(stack_lock(gateway_stack(name))):
             gateway = _required(store, name)
             spec = gateway.spec.with_overrides({"domain": gateway.domain if domain is None else domain})
             siting = site_gateway(
@@ -128,10 +127,7 @@ def plan_gateway(
 def gateway_work(store: Store) -> Iterator[tuple[str, Callable[[Context], object]]]:
     """Find, from the records alone, the deletions and the changes of routes that are unfinished."""
     for gateway in store.gateways.all():
-        if (
-            store.locks.held(f"stack {gateway_stack(gateway.id)}")
-            or (gateway.retry_at or utc_now()) > utc_now()
-        ):
+        if is_being_updated(store, gateway_stack(gateway.id)) or (gateway.retry_at or utc_now()) > utc_now():
             continue
         if gateway.deleting and gateway.stack is None:
             yield f"gateway {gateway.id}", partial(_delete, name=gateway.id, wait=False)
@@ -166,7 +162,7 @@ def _apply(context: Context, change: GatewayChange) -> None:
         before = enrol(store, siting.gateway)
         try:
             if change.action != "none" or before.job_id != siting.gateway.job_id:
-                stack.up(partial(_program, context, stack.state, siting))
+                stack.up(partial(_program, siting))
             give_routes(context, name, afresh=change.action == "none")
         except GpufleetError as error:
             _note_failure(context, name, str(error))
@@ -180,11 +176,9 @@ def _note_failure(context: Context, name: str, problem: str) -> None:
             context.say(f"{instance.label} bills until `gpufleet gateway delete {name}`. Or apply again.")
 
 
-def _program(context: Context, state: StackState, siting: Siting) -> None:
+def _program(siting: Siting) -> None:
     from pulumi_gpufleet import Gateway
-    from pulumi_gpufleet.scope import Scope, use_scope
 
-    use_scope(Scope(context, None, state))
     Gateway(siting.gateway.id, _siting=siting)
 
 

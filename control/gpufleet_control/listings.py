@@ -12,7 +12,7 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.observing import as_seen, without_host
-from gpufleet_providers.steps.services import as_it_stands, find_run, live_replicas, past_services, summarise
+from gpufleet_providers.steps.services import as_it_stands, find_run, live_replicas, summarise
 
 if TYPE_CHECKING:
     from gpufleet.records.service import ServiceRecord
@@ -50,7 +50,10 @@ def list_runs(context: Context, *, finished: int | None) -> list[RunListing]:
     listings = [e for e in listings if not (e.run.replica and e.run.replica.service_id in services)]
     listings += services.values()
     known |= {listing.run.id for listing in listings}
-    for past in ((run for run in store.runs.history() if not run.replica), past_services(store)):
+    for past in (
+        (run for run in store.runs.history() if not run.replica),
+        store.past_services.latest_first(),
+    ):
         listings += [RunListing(run) for run in islice(past, finished) if run.id not in known]
     listings.sort(key=lambda listing: listing.run.submitted_at, reverse=True)
     shown = {

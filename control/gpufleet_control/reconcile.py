@@ -17,7 +17,7 @@ from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
 from gpufleet_control.access.aliases import tend_aliases
 from gpufleet_control.announcing import announce, note_budgets
-from gpufleet_control.engine import fleet_stack, hold_stack, run_stack
+from gpufleet_control.engine import fleet_stack, hold_stack, is_being_updated, run_stack, stack_lock
 from gpufleet_control.fleets import delete_fleet, needs_update, update_fleet
 from gpufleet_control.gateways import gateway_work
 from gpufleet_control.presets.records import stop_abandoned_trials
@@ -130,9 +130,9 @@ def _starts(store: Store, head_start: timedelta, freed: bool) -> Iterator[Update
         for run in in_order(store.runs.live.all(), now)
         if (run.wait or now - run.submitted_at >= head_start)
         and not is_for_a_teammate(store, run)
-        and not _stack_held(store, run_stack(run.id))
+        and not is_being_updated(store, run_stack(run.id))
         and not (run.placed and peer_addresses(store, run) is None)
-        and (freed or not (run.renting_in and _stack_held(store, fleet_stack(run.renting_in))))
+        and (freed or not (run.renting_in and is_being_updated(store, fleet_stack(run.renting_in))))
     ]
     if freed or any(run.waiting is None or run.waiting.try_at <= now for run in queue):
         # When one run's turn comes, those ahead of it are tried first.
@@ -147,16 +147,12 @@ def _starts(store: Store, head_start: timedelta, freed: bool) -> Iterator[Update
 
 def is_being_placed(store: Store) -> bool:
     """Whether some waiting run is in the hands of a pass that may have looked at the hosts already."""
-    return any(run.waiting and _stack_held(store, run_stack(run.id)) for run in store.runs.live.all())
-
-
-def _stack_held(store: Store, name: str) -> bool:
-    return store.locks.held(f"stack {name}")
+    return any(run.waiting and is_being_updated(store, run_stack(run.id)) for run in store.runs.live.all())
 
 
 def _fleet_updates(store: Store) -> Iterator[Update]:
     for fleet in store.fleets.all():
-        if _stack_held(store, fleet_stack(fleet.id)):
+        if is_being_updated(store, fleet_stack(fleet.id)):
             continue
         if fleet.deleting:
             if all(instance.phase != "terminating" for instance in store.instances.of_fleet(fleet.id)):
@@ -201,4 +197,4 @@ def _remove_stack(context: Context, name: str) -> None:
         if (run := context.store.runs.get(name.removeprefix(run_stack("")))) and run.pod:
             delete_leftovers(context, run)
         stack.remove()
-    context.store.locks.discard(f"stack {name}")
+    context.store.locks.discard(stack_lock(name))

@@ -8,7 +8,6 @@ from gpufleet.planning.queue import in_order, without_capacity
 from gpufleet.records.base import utc_now
 from gpufleet.records.run import NO_CAPACITY, RunRecord
 from gpufleet.spec.runs import JobSpec
-from gpufleet.store.checkpoints import StackState
 from gpufleet_control.engine import Stack, hold_stack, run_stack
 from gpufleet_control.finding import find_place
 from gpufleet_control.fleets import demand_of
@@ -82,7 +81,7 @@ def start(
 def _submit(context: Context, stack: Stack, run: RunRecord) -> None:
     try:
         spec = as_pushed(context.store, demand_of(context.store, run).task, run.bundle)
-        stack.up(partial(_run_program, context, stack.state, run, spec))
+        stack.up(partial(_run_program, run, spec))
     except GpufleetError as error:
         run = context.store.runs.latest(run)
         if run.queued and (job := next((j for j in run.jobs if j.sent and not j.accepted_at), None)):
@@ -96,9 +95,7 @@ def _submit(context: Context, stack: Stack, run: RunRecord) -> None:
         collect_run(context, run)
 
 
-def _run_program(context: Context, state: StackState, run: RunRecord, spec: JobSpec) -> None:
+def _run_program(run: RunRecord, spec: JobSpec) -> None:
     from pulumi_gpufleet.run import declare_placed
-    from pulumi_gpufleet.scope import Scope, use_scope
 
-    use_scope(Scope(context, None, state))
     declare_placed(run, spec)

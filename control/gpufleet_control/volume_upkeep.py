@@ -11,6 +11,7 @@ from gpufleet.records.volume import VolumeRecord
 from gpufleet.spec.values import format_duration
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
+from gpufleet_control.engine import is_being_updated
 from gpufleet_control.volumes import remove_stack, volume_stack
 from gpufleet_providers.steps import volumes as steps
 from gpufleet_providers.steps.context import Context
@@ -42,7 +43,7 @@ def volume_work(store: Store) -> Iterator[tuple[str, Callable[[Context], object]
         if not resting and _next_step(store, volume, now) and not store.locks.held(volume_lock(volume.name)):
             yield f"volume {volume.name}", partial(_tend, volume=volume)
     for stack in set(stacks) - {volume_stack(volume.name) for volume in volumes}:
-        if stack.startswith(volume_stack("")) and not store.locks.held(f"stack {stack}"):
+        if stack.startswith(volume_stack("")) and not is_being_updated(store, stack):
             yield f"stack {stack}", partial(remove_stack, name=stack.removeprefix(volume_stack("")))
 
 

@@ -10,7 +10,6 @@ from gpufleet.errors import GpufleetError
 from gpufleet.planning.volumes import cleanup_time, ignored_in_volume, users
 from gpufleet.records.volume import VolumeRecord
 from gpufleet.spec.volumes import VolumeSpec
-from gpufleet.store.checkpoints import StackState
 from gpufleet.store.project import Store
 from gpufleet_control.api import Api, served
 from gpufleet_control.changes import VolumeChange
@@ -49,7 +48,7 @@ class Volumes(Api):
         """Create, adopt or update a volume as it was planned."""
         if change.action != "none":
             with hold_stack(self.context, volume_stack(change.name)) as stack:
-                stack.up(partial(_program, self.context, stack.state, change.volume))
+                stack.up(partial(_program, change.volume))
 
     @served("viewer")
     def all(self) -> list[VolumeListing]:
@@ -104,9 +103,7 @@ def remove_stack(context: Context, name: str) -> None:
             stack.remove()
 
 
-def _program(context: Context, state: StackState, volume: VolumeRecord) -> None:
-    from pulumi_gpufleet.scope import Scope, use_scope
+def _program(volume: VolumeRecord) -> None:
     from pulumi_gpufleet.volume import Volume
 
-    use_scope(Scope(context, None, state))
     Volume(volume.name, _record=volume)

@@ -71,14 +71,12 @@ def _switch(props: Props) -> Props:
 
 
 def _admitted(run: RunRecord) -> RunRecord:
-    return run.but(replica=run.replica and run.replica.but(takes_traffic=True, draining_since=None))
+    return run.with_membership(takes_traffic=True, draining_since=None)
 
 
 def _draining(run: RunRecord) -> RunRecord:
     since = run.replica and run.replica.draining_since
-    return run.but(
-        replica=run.replica and run.replica.but(takes_traffic=True, draining_since=since or utc_now())
-    )
+    return run.with_membership(takes_traffic=True, draining_since=since or utc_now())
 
 
 def _drain(context: Context, service: ServiceRecord) -> None:

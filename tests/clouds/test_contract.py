@@ -172,10 +172,9 @@ def test_strays_are_found_and_priced_and_a_teammates_machine_is_left(account, fa
     theirs = fake.add_foreign_vm()
     account.store.instances.live.remove(lease.id)
 
-    strays = {stray.kind: stray for stray in find_strays(account.store, account.backend, foreign=True)}
+    (stray,) = find_strays(account.store, account.backend)
 
-    assert strays["unrecorded"].machine.id == instance.rental.machine_id
-    assert strays["unrecorded"].offer.price == instance.price
-    assert strays["foreign"].offer is not None
+    assert (stray.kind, stray.machine.id) == ("unrecorded", instance.rental.machine_id)
+    assert stray.offer.price == instance.price
     terminate(account.context, account.cloud, instance.rental.machine_id)
     assert fake.machines == [theirs]

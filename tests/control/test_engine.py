@@ -61,6 +61,25 @@ def test_the_providers_thread_pool_is_widened():
 
 
 @pytest.mark.slow
+def test_a_stack_that_we_start_ourselves_is_one_that_pulumi_fills_encrypts_and_removes(user, monkeypatch):
+    import pulumi
+
+    monkeypatch.setenv("GPUFLEET_WATCH", "0")
+    checkpoints = user.store.checkpoints
+    assert not checkpoints.add_empty("first"), "only Pulumi sets a backend up"
+    with hold_stack(Context(user.store), "first") as stack:
+        stack.up(lambda: None)
+    assert checkpoints.add_empty("second")
+
+    with hold_stack(Context(user.store), "second") as stack:
+        stack.up(lambda: pulumi.export("word", pulumi.Output.secret("hunter2")))
+        assert "ciphertext" in stack.state.stack_outputs["word"]
+        stack.remove()
+
+    assert checkpoints.stacks() == ["first"]
+
+
+@pytest.mark.slow
 def test_a_stack_recovers_from_files_that_a_kill_or_a_power_cut_has_left_empty(user, monkeypatch):
     import pulumi
 

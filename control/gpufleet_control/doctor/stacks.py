@@ -11,7 +11,7 @@ from gpufleet.store.shelf import DamagedRecord, Shelf
 from gpufleet.store.storage import Folder
 from gpufleet_control.doctor.findings import Finding, Repair, problem, safely, warning
 from gpufleet_control.doctor.patient import Patient, each, readable
-from gpufleet_control.engine import fleet_stack, hold_stack
+from gpufleet_control.engine import fleet_stack, hold_stack, is_being_updated
 from gpufleet_control.fleets import fleet_spec
 from gpufleet_providers.steps.context import Context
 
@@ -53,7 +53,7 @@ def _damage(shelf: Shelf[Any], key: str) -> Iterator[Finding]:
 def _check_stack(patient: Patient, name: str) -> Iterator[Finding]:
     store = patient.store
     locks = store.checkpoints.engine_locks(name)
-    if store.locks.held(f"stack {name}") or any(lock.live for lock in locks):
+    if is_being_updated(store, name) or any(lock.live for lock in locks):
         return  # It is being updated.
     try:
         state = store.checkpoints.read(name)
@@ -86,7 +86,7 @@ def _recover(context: Context, name: str) -> None:
 
 def _check_fleet(patient: Patient, fleet: FleetRecord) -> Iterator[Finding]:
     store = patient.store
-    if store.locks.held(f"stack {fleet_stack(fleet.id)}"):
+    if is_being_updated(store, fleet_stack(fleet.id)):
         return
     if fleet.deleting:
         yield problem(f"The deletion of fleet {fleet.id} is unfinished.", Repair("Finish it", _RECONCILE))

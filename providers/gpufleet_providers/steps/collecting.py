@@ -1,13 +1,12 @@
 """Bringing what hosts know of jobs into the project's records: their states, and at the end their logs."""
 
-import errno
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 
 from gpufleet.agent.protocol import HostStatus, JobNotes, JobStatus
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import GpufleetError, is_full
 from gpufleet.hosts.client import Agent, HostError, Unreachable
 from gpufleet.planning.nodes import free_to_start
 from gpufleet.planning.queue import repeated
@@ -152,7 +151,7 @@ def _save_log(context: Context, agent: Agent, job: JobStatus) -> tuple[JobNotes,
     except HostError as error:
         return notes, f"its host no longer had it: {error}" if job.log_bytes else None
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full(error):
             raise
         return notes, f"there was no room for it in {context.store.folder}"
     return notes, None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -78,11 +78,6 @@ def run_named(store: Store, name: str) -> RunRecord | None:
     past = next(store.past_services.latest_first(name), None)
     found = [each for each in (run, past) if each and not each.replica]
     return max(found, key=lambda each: (not each.finished, each.submitted_at), default=run)
-
-
-def past_services(store: Store) -> Iterator[RunRecord]:
-    """Yield the summaries of services that have ended, the latest first."""
-    return store.past_services.latest_first()
 
 
 def archive(store: Store, service: ServiceRecord) -> None:

@@ -1,12 +1,12 @@
 """Knowing a machine with no record of it: by its mark in the cloud, and the note that its Host left on it."""
 
-import errno
 import re
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
 from gpufleet.agent.protocol import HostStatus, JobStatus
+from gpufleet.errors import is_full
 from gpufleet.offers import CloudMachine
 from gpufleet.records.base import FORMAT, utc_now
 from gpufleet.records.instance import InstanceRecord, Rental
@@ -65,7 +65,7 @@ def copy_logs(context: Context, instance: InstanceRecord, status: HostStatus) ->
             try:
                 _copy_log(context, instance, job)
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not is_full(error):
                     raise
                 # A full disk must not stop a teardown.
                 context.say(f"{instance.name}: there is no room here for the log of {job.name}")

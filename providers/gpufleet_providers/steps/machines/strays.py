@@ -30,7 +30,7 @@ LATE_SETTLINGS = 15
 class Stray:
     backend: Backend
     machine: CloudMachine
-    kind: Literal["surplus", "unrecorded", "foreign"]
+    kind: Literal["surplus", "unrecorded"]
     """Surplus: a late answer to one of our leases, so it never had work. Unrecorded: it has this project's
     mark, but this home has no record of the lease. Foreign: nothing says that it is ours."""
     offer: Offer | None
@@ -42,12 +42,11 @@ class Stray:
         return f"{self.machine.name} ({self.backend.name}, {price})"
 
 
-def find_strays(store: Store, backend: Backend, *, foreign: bool = False) -> list[Stray]:
-    """Return those with this project's mark, and with `foreign` the others too."""
+def find_strays(store: Store, backend: Backend) -> list[Stray]:
+    """Return those with this project's mark."""
     machines = backend.cloud.machines()
     # Records are read after the list, so that a machine rented meanwhile cannot look unrecorded.
     kinds = [(machine, kind) for machine in machines if (kind := _kind(store, machine))]
-    kinds = [(machine, kind) for machine, kind in kinds if foreign or kind != "foreign"]
     offers = _known_offers(store, backend) if kinds else []
     return [Stray(backend, machine, kind, offer_for(machine, offers)) for machine, kind in kinds]
 
@@ -174,12 +173,12 @@ def _revenants(store: Store, backend: Backend) -> list[InstanceRecord]:
     return reopened
 
 
-def _kind(store: Store, machine: CloudMachine) -> Literal["surplus", "unrecorded", "foreign"] | None:
+def _kind(store: Store, machine: CloudMachine) -> Literal["surplus", "unrecorded"] | None:
     if any(i.rental and i.rental.machine_id == machine.id for i in store.instances.live.all()):
         return None
     instance_id = marked_instance(machine.mark, store.keys.project_id) if store.keys.has_id else None
     if instance_id is None:
-        return "foreign"
+        return None
     instance = store.instances.get(instance_id)
     if instance is None or instance.rental is None:
         return "unrecorded"
