@@ -30,11 +30,12 @@ class FleetListing:
     problem: str | None = None
 
 
-def list_fleets(context: Context) -> list[FleetListing]:
+def list_fleets(context: Context, *, hurried: bool = True) -> list[FleetListing]:
     store = context.store
     by_fleet: dict[tuple[str | None, str], list[Sighting]] = defaultdict(list)
     instances = [instance for instance in store.instances.live.all() if not is_gateway_host(instance)]
-    for sighting in look_at(context, sorted(instances, key=lambda instance: instance.number), hurried=True):
+    instances.sort(key=lambda instance: instance.number)
+    for sighting in look_at(context, instances, hurried=hurried):
         if not sighting.gone:
             by_fleet[sighting.instance.stack, sighting.instance.fleet].append(sighting)
     listings = [

@@ -99,7 +99,8 @@ def _dstack(**labels: object) -> dict[str, str]:
 def _add_project(sheet: _Sheet, context: Context) -> None:
     store, listings = context.store, list_runs(context, finished=None)
     runs, now = [listing.run for listing in listings], utc_now()
-    for fleet in list_fleets(context):
+    # A host that is only slower than the others must not set off the alert for one that is down.
+    for fleet in list_fleets(context, hurried=False):
         for instance in fleet.instances:
             _add_instance(sheet, store.project, instance, now)
     jobs = [(run, job) for run in runs for job in run.jobs if job.accepted_at and not job.finished]

@@ -5,10 +5,12 @@ import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from gpufleet.agent.protocol import HostStatus
 from gpufleet.hosts.client import Unreachable
 from gpufleet.hosts.target import SshTarget
 from gpufleet.records.base import utc_now
 from gpufleet.records.instance import InstanceRecord
+from gpufleet_control.prometheus import exposition
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.machines.survey import glance
 
@@ -55,3 +57,18 @@ def test_slow_hosts_are_waited_for_while_most_have_not_answered(user):
     sightings = look(user, "up", "down", "down", "slow", "slow")
 
     assert [bool(seen.status) for seen in sightings] == [True, False, False, True, True]
+
+
+def test_a_host_that_is_only_slow_is_up_in_the_metrics(user, monkeypatch):
+    def agent(_context, instance):
+        time.sleep(2 * instance.number)
+        return SimpleNamespace(status=lambda _timeout: HostStatus(time.time(), 1))
+
+    monkeypatch.setattr(Context, "agent", agent)
+    fields = {"created_at": utc_now(), "phase": "ready", "target": SshTarget(hostname="host.invalid")}
+    for number in (0, 1):
+        user.store.instances.add(InstanceRecord(id=str(number), number=number, fleet="lab", **fields))
+
+    lines = exposition([user.store]).decode().splitlines()
+
+    assert [line.split()[-1] for line in lines if line.startswith("gpufleet_instance_up")] == ["1.0", "1.0"]

@@ -32,7 +32,7 @@ class Stray:
     machine: CloudMachine
     kind: Literal["surplus", "unrecorded"]
     """Surplus: a late answer to one of our leases, so it never had work. Unrecorded: it has this project's
-    mark, but this home has no record of the lease. Foreign: nothing says that it is ours."""
+    mark, but this home has no record of the lease."""
     offer: Offer | None
     """The listed offer of the same shape, as a machine does not tell its price."""
 
