@@ -22,7 +22,7 @@ from gpufleet_control import listings
 from gpufleet_control.access.aliases import retire_aliases, tend_aliases
 from gpufleet_control.access.mirrors import Mirror
 from gpufleet_control.api import Part, served
-from gpufleet_control.watcher.needs import resume_watching
+from gpufleet_control.watcher.needs import resume_watching, teardown_obstacles
 from gpufleet_providers.steps.context import Context, ignore
 from gpufleet_providers.steps.services import find_run, run_named
 
@@ -348,4 +348,4 @@ class Project:
         """Restart the watcher if it is needed, and return what has happened unseen since the last call."""
         tend_aliases(self.store.home)
         resume_watching(self.store)
-        return self.store.notices.take()
+        return [*self.store.notices.take(), *teardown_obstacles(self.store)]

@@ -1,5 +1,7 @@
 """The background watcher. How soon it deletes is measured in benchmarks/, not here."""
 
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -196,3 +198,45 @@ def test_after_an_upgrade_it_stays_until_new_code_has_started_and_is_waiting(ben
         assert installation.is_new(psutil.Process(int(store.own_locks.holder(WATCHER_LOCK).split()[1])))
     finally:
         user.log_off()
+
+
+WATCH_WHILE_UNINSTALLED = """
+import os, sys
+from gpufleet.store.project import Home
+from gpufleet_control.watcher.loop import watch
+from gpufleet_providers.clouds.registry import open_backend
+from gpufleet_providers.steps.context import Context
+
+def say(text):
+    print(text, flush=True)
+    if "Traceback" in text:
+        os._exit(1)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("gpufleet") and hasattr(module, "__path__"):
+            module.__path__ = []
+
+store = Home().open("main")
+open_backend(store, "hotaisle").cloud.machines()
+watch(Context(store, say))
+"""
+
+
+def test_it_gives_a_machine_back_although_its_own_files_have_gone(bench):
+    bench.edit(bench.rent(), phase="terminating")
+
+    command = [sys.executable, "-c", WATCH_WHILE_UNINSTALLED]
+    watcher = subprocess.run(command, env=bench.user.env, capture_output=True, text=True, timeout=60)
+
+    assert watcher.returncode == 0, watcher.stdout + watcher.stderr
+    assert (bench.cloud.machines, bench.store.instances.live.all()) == ([], [])
+
+
+def test_settings_that_keep_it_from_deleting_are_told_with_a_listing(bench):
+    bench.rent()
+    assert "billing" not in bench.user.run("ps").stderr
+
+    bench.store.home.config_file.write_text("projects: [")
+
+    told = " ".join(bench.user.run("ps").stderr.split())
+    assert "go on billing" in told
+    assert "config.yml" in told.replace(" ", "")

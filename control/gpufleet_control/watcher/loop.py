@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import HostError
@@ -40,11 +41,22 @@ _RETRY_SECONDS = 30.0
 _RECORDS_SECONDS = 5.0
 _LONGEST_RETRY_SECONDS = 60.0
 _PASSES_AT_ONCE = 3
+_IMPORTED_ON_USE = (
+    "gpufleet.hosts.elsewhere",
+    "gpufleet.planning.services.summaries",
+    "gpufleet.records.guard",
+    "gpufleet.store.chronicle",
+    "gpufleet.store.metrics",
+    "gpufleet.store.secrets",
+)
+"""A watcher takes these at once: when a machine is due, the files may be gone, or another version's."""
 
 
 def watch(context: Context, upgrade: Upgrade | None = None) -> None:
     """Only a watcher that is a process of its own can make way for an `upgrade`."""
     store = context.store
+    for module in _IMPORTED_ON_USE:
+        import_module(module)
     # The check is repeated without the lock: whoever added work just then saw a watcher and started none.
     while store.is_current and _has_work(store):
         try:

@@ -34,6 +34,16 @@ def needs_watching(store: Store) -> bool:
     )
 
 
+def teardown_obstacles(store: Store) -> list[str]:
+    """Listings do not read the settings, without which the watcher can give no machine back."""
+    try:
+        if any(instance.rental for instance in store.instances.live.all()):
+            store.settings()
+    except GpufleetError as error:
+        return [f"Idle machines cannot be deleted, and go on billing, until this is mended. {error}"]
+    return []
+
+
 def instances_to_watch(store: Store) -> list[InstanceRecord]:
     """Return the rented instances, and the others on whose news a run depends."""
     runs = _runs_to_watch(store)
