@@ -65,27 +65,28 @@ def test_no_request_is_lost_while_replicas_services_and_tokens_change(site):
 
 
 def test_requests_are_counted_from_the_moment_that_a_service_scales(site):
-    service, other = site.service("chat"), site.service("other")
-    site.replica(service, "only")
-    site.replica(other, "other")
+    busy, quiet, fixed = map(site.service, ("busy", "quiet", "fixed"))
+    for service in (busy, quiet, fixed):
+        site.replica(service, service.name)
     site.publish()
-    with site.under_load("chat/") as outcomes:
+    assert site.status("quiet/") == 200
+    with site.under_load("busy/") as outcomes:
         eventually(lambda: len(outcomes) > 50)
-        site.let_scale(service)
+        site.let_scale(busy)
+        site.let_scale(quiet)
         site.publish()
-    assert set(outcomes) == {"only"}
+    assert set(outcomes) == {"busy"}
 
-    def counted(of):
-        traffic = site.traffic(of)
+    def counted(service):
+        traffic = site.traffic(service)
         return round(traffic.rps[300] * max(traffic.watched_seconds, 1))
 
-    before = counted(service)
-    for name in ("other/", "chat/") * 40:
-        assert site.status(name) == 200
-    eventually(lambda: counted(service) >= before + 40)
-    assert counted(service) <= before + 48
-    assert counted(other) <= 1
-    assert site.traffic(service).watched_seconds < site.traffic(other).watched_seconds
+    for path in ("fixed/", "quiet/") * 40:
+        assert site.status(path) == 200
+    eventually(lambda: counted(quiet) >= 40)
+    assert counted(quiet) <= 41
+    assert counted(fixed) <= 1, "only one that was in flight at a sample can show"
+    assert site.traffic(quiet).watched_seconds < site.traffic(fixed).watched_seconds
 
 
 def check_revocation(site):

@@ -90,7 +90,8 @@ class _Forker(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 
 
 def _warm_up() -> None:
-    """Build the validators once, rather than in every call."""
+    """Import `Project`'s parts and build the validators once, rather than in every call."""
+    operations()
     kinds: list[type[Record] | type[Spec] | type[Settings]] = [Record, Spec, Settings]
     for kind in kinds:
         kinds += kind.__subclasses__()

@@ -83,13 +83,13 @@ class PresetSpec(Placement, Spec):
     model: PresetModel | None = None
     """The long form of `base` or `repo`."""
     trials: PositiveCount | None = None
-    """How many candidates to try."""
+    """How many candidates to try. A search needs it."""
     concurrency: PositiveCount | None = None
-    """How many requests the benchmark keeps in flight."""
+    """How many requests the benchmark keeps in flight. A search needs it."""
     min_context_length: PositiveCount | None = None
-    """The tokens of context that a candidate must hold."""
+    """The tokens of context that a candidate must hold. A search needs it."""
     max_ttft: PositiveCount | None = None
-    """The longest median time to the first token, in milliseconds."""
+    """The longest median time to the first token, in milliseconds. A search needs it."""
     input_tokens: PositiveCount = 1024
     """The length of each made-up prompt."""
     output_tokens: Annotated[Count, Field(ge=2)] = 1024
