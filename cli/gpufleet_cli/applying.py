@@ -13,9 +13,9 @@ from gpufleet_cli.views.runs import ending
 from gpufleet_control.applying import Applier, Audience
 from gpufleet_control.changes import Change, FleetChange, GatewayChange, RunChange, VolumeChange
 from gpufleet_control.folders.pruning import Removal
-from gpufleet_control.gateway_listings import GatewayListing
+from gpufleet_control.plans.reviews import Review
 from gpufleet_control.project import Project
-from gpufleet_control.reviews import Review
+from gpufleet_control.reports.gateway_listings import GatewayListing
 
 _OUTCOMES = {"create": "created", "update": "updated", "none": "unchanged"}
 

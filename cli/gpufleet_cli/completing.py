@@ -83,7 +83,7 @@ def _choices(parameter: Any) -> list[str]:
 
 
 def _names(kind: str, line: _Line) -> list[str]:
-    from gpufleet_control.known_names import known_names
+    from gpufleet_control.reports.known_names import known_names
 
     try:
         return known_names(kind, line.project)

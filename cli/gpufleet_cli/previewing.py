@@ -4,7 +4,7 @@ from gpufleet_cli import terminal
 from gpufleet_cli.options import PlanFormat
 from gpufleet_cli.views.plan_reports import plan_json, plan_markdown
 from gpufleet_cli.views.plans import plan_view
-from gpufleet_control.reviews import Review
+from gpufleet_control.plans.reviews import Review
 
 HAS_CHANGES = 2
 

@@ -9,8 +9,8 @@ from gpufleet.records.declaration import kind_of
 from gpufleet.records.run import RunRecord
 from gpufleet_control.changes import Change, FleetChange, GatewayChange, RunChange, VolumeChange
 from gpufleet_control.folders.pruning import Removal
-from gpufleet_control.gateway_listings import GatewayListing
-from gpufleet_control.reviews import Review
+from gpufleet_control.plans.reviews import Review
+from gpufleet_control.reports.gateway_listings import GatewayListing
 
 if TYPE_CHECKING:
     from gpufleet_control.project import Project

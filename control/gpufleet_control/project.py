@@ -18,10 +18,10 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import Note, RunRecord
 from gpufleet.store.project import Home
 from gpufleet.store.servers import find_server
-from gpufleet_control import listings
 from gpufleet_control.access.aliases import retire_aliases, tend_aliases
 from gpufleet_control.access.mirrors import Mirror
 from gpufleet_control.api import Part, served
+from gpufleet_control.reports import listings
 from gpufleet_control.watcher.needs import resume_watching, teardown_obstacles
 from gpufleet_providers.steps.context import Context, ignore
 from gpufleet_providers.steps.services import find_run, run_named
@@ -29,14 +29,15 @@ from gpufleet_providers.steps.services import find_run, run_named
 if TYPE_CHECKING:
     from gpufleet_control.access.doors import Doors
     from gpufleet_control.folders.api import Folders
-    from gpufleet_control.gateways import Gateways
+    from gpufleet_control.infrastructure.gateways import Gateways
+    from gpufleet_control.infrastructure.volumes import Volumes
     from gpufleet_control.inputs import Overrides
-    from gpufleet_control.job_files import JobFiles
     from gpufleet_control.presets.records import Presets
+    from gpufleet_control.runs.job_files import JobFiles
     from gpufleet_control.scripting import Source
     from gpufleet_control.secrets import Secrets
-    from gpufleet_control.uploads import Uploads
-    from gpufleet_control.users import Users
+    from gpufleet_control.teams.uploads import Uploads
+    from gpufleet_control.teams.users import Users
     from gpufleet_control.vocabulary import (
         Change,
         CostReport,
@@ -51,7 +52,6 @@ if TYPE_CHECKING:
         RunChange,
         TaskSpec,
     )
-    from gpufleet_control.volumes import Volumes
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ class Project:
     url: str | None = None
     """The server's, for the HTTP form."""
     secrets: Part[Secrets] = Part("secrets:Secrets")
-    gateways: Part[Gateways] = Part("gateways:Gateways")
-    volumes: Part[Volumes] = Part("volumes:Volumes")
+    gateways: Part[Gateways] = Part("infrastructure.gateways:Gateways")
+    volumes: Part[Volumes] = Part("infrastructure.volumes:Volumes")
     presets: Part[Presets] = Part("presets.records:Presets")
     folders: Part[Folders] = Part("folders.api:Folders")
-    users: Part[Users] = Part("users:Users")
+    users: Part[Users] = Part("teams.users:Users")
     doors: Part[Doors] = Part("access.doors:Doors")
-    files: Part[JobFiles] = Part("job_files:JobFiles")
-    uploads: Part[Uploads] = Part("uploads:Uploads")
+    files: Part[JobFiles] = Part("runs.job_files:JobFiles")
+    uploads: Part[Uploads] = Part("teams.uploads:Uploads")
 
     def __new__(cls, name: str | None = None, *, home: Path | str | None = None, **_: object) -> Project:
         if cls is Project and find_server(Home(home), name):
@@ -130,7 +130,7 @@ class Project:
 
     def copy(self, source: str, target: Path | str, job: int = 0) -> list[str]:
         """Copy as `cp` does: one side is `RUN:PATH`, and `RUN:` is all of a run's outputs. Returns warnings."""
-        from gpufleet_control.copying import copy
+        from gpufleet_control.runs.copying import copy
 
         return copy(self, source, str(target), job).notes
 
@@ -139,14 +139,14 @@ class Project:
         self, requests: Sequence[Request], *, force: bool = False, max_offers: int = APPROVED_OFFERS
     ) -> list[Change]:
         """Return what applying resolved configurations would do, fleets first. Changes nothing."""
-        from gpufleet_control.plans import Planner
+        from gpufleet_control.plans.planner import Planner
 
         return Planner(self.context, force=force, max_offers=max_offers).plan(requests)
 
     @served("viewer")
     def drift(self) -> list[Drift]:
         """Return where clouds and hosts differ from the records. Changes nothing."""
-        from gpufleet_control.drift import find_drift
+        from gpufleet_control.reports.drift import find_drift
 
         return find_drift(self.context)
 
@@ -161,7 +161,7 @@ class Project:
     @served("member")
     def apply_fleet(self, change: FleetChange) -> None:
         """Create or update a fleet as it was planned."""
-        from gpufleet_control import fleets
+        from gpufleet_control.infrastructure import fleets
 
         if change.problem:
             raise GpufleetError(change.problem)
@@ -176,8 +176,8 @@ class Project:
     @served("member")
     def submit(self, change: RunChange, *, allow_downtime: bool = False) -> RunRecord:
         """Put a planned run on record. One that cannot start is recorded as failed, with the reason."""
-        from gpufleet_control import services
-        from gpufleet_control.submitting import submit
+        from gpufleet_control.runs import services
+        from gpufleet_control.runs.submitting import submit
 
         if change.run.service:
             return services.submit(self.context, change, allow_downtime=allow_downtime)
@@ -186,8 +186,8 @@ class Project:
     @served("member")
     def start_all(self, runs: Sequence[RunRecord]) -> list[RunRecord]:
         """Take submitted runs to their hosts, renting where their plans allow. Each starts, waits or fails."""
-        from gpufleet_control import services
-        from gpufleet_control.starting import start_all
+        from gpufleet_control.runs import services
+        from gpufleet_control.runs.starting import start_all
 
         try:
             started = {run.id: run for run in start_all(self.context, [r for r in runs if not r.service])}
@@ -198,7 +198,7 @@ class Project:
     @served("member")
     def wait(self, run: RunRecord) -> RunRecord:
         """Return once a task has ended, or once a service's version is ready, has been undone or has failed."""
-        from gpufleet_control import following, services
+        from gpufleet_control.runs import following, services
 
         if run.service:
             return services.wait_until_settled(self.context, run)
@@ -214,7 +214,7 @@ class Project:
     @served("viewer")
     def replica(self, name: str, number: int | None = None) -> RunRecord:
         """Return the run that has the jobs: one replica of a service, by default a ready one, or else the run."""
-        from gpufleet_control import services
+        from gpufleet_control.runs import services
 
         run = self.run(name)
         if run.service:
@@ -245,7 +245,7 @@ class Project:
         self, run: RunRecord, job: int = 0, *, follow: bool = False, since: datetime | None = None
     ) -> Iterator[bytes]:
         """Yield a job's output. With `follow`, go on until the run has ended."""
-        from gpufleet_control import following, services
+        from gpufleet_control.runs import following, services
 
         if run.service and follow:
             return services.follow_log(self.context, run, since)
@@ -255,15 +255,15 @@ class Project:
     @served("viewer")
     def story(self, run: RunRecord) -> list[Note]:
         """Return what happened to a run apart from its output: rental, SSH, pull and exit."""
-        from gpufleet_control import following, services
+        from gpufleet_control.runs import following, services
 
         return (services.story if run.service else following.story)(self.context, run)
 
     @served("member")
     def stop(self, run: RunRecord, *, abort: bool = False, discard_outputs: bool = False) -> RunRecord:
         """End a run. Its log is kept."""
-        from gpufleet_control import services
-        from gpufleet_control.submitting import stop_or_explain
+        from gpufleet_control.runs import services
+        from gpufleet_control.runs.submitting import stop_or_explain
 
         if run.service:
             return services.stop(self.context, run, abort=abort)
@@ -274,14 +274,14 @@ class Project:
     @served("viewer")
     def fleets(self) -> list[FleetListing]:
         """Return the fleets, with their instances as they are now."""
-        from gpufleet_control.fleet_listings import list_fleets
+        from gpufleet_control.reports.fleet_listings import list_fleets
 
         return list_fleets(self.context)
 
     @served("viewer")
     def instances_of(self, fleet: str, numbers: Collection[int] = ()) -> list[InstanceRecord]:
         """Return the records of a fleet's instances, or of those with these numbers."""
-        from gpufleet_control import fleets
+        from gpufleet_control.infrastructure import fleets
 
         return fleets.chosen_instances(self.store, fleet, numbers)
 
@@ -293,8 +293,8 @@ class Project:
     @served("member")
     def delete_fleet(self, name: str, instances: Collection[int] = ()) -> None:
         """Delete a fleet, or some of its instances by number, whatever paid time they have left."""
-        from gpufleet_control import fleets
-        from gpufleet_control.permissions import require_fleet_rights
+        from gpufleet_control.infrastructure import fleets
+        from gpufleet_control.teams.permissions import require_fleet_rights
 
         fleets.require_fleet(self.store, name)
         require_fleet_rights(self.context, name)
@@ -306,14 +306,14 @@ class Project:
     @served("viewer")
     def offers(self, wanted: TaskSpec) -> tuple[list[Offer], list[str]]:
         """Return the offers that suit a run's resources and filters, and why some backends gave none."""
-        from gpufleet_control import offers
+        from gpufleet_control.reports import offers
 
         return offers.matching_offers(self.store, wanted)
 
     @served("viewer")
     def costs(self, grouping: Grouping, since: datetime | None = None) -> CostReport:
         """Return what rented machines have cost, by default in this calendar month (UTC)."""
-        from gpufleet_control.costs import cost_report
+        from gpufleet_control.reports.costs import cost_report
 
         return cost_report(self.context, grouping, since)
 
@@ -327,7 +327,7 @@ class Project:
     @served("viewer")
     def metrics(self, name: str, replica: int | None = None, job: int = 0) -> JobMetrics:
         """Return what one job of a run has used of its CPUs, memory and GPUs."""
-        from gpufleet_control.metrics import job_metrics
+        from gpufleet_control.reports.metrics import job_metrics
 
         return job_metrics(self.context, self.replica(name, replica), job)
 

@@ -13,10 +13,10 @@ from gpufleet.store.links import MoveGate, ServerLink, is_shared, remove_server_
 from gpufleet.store.project import DEFAULT_PROJECT, Home, Store
 from gpufleet.store.servers import server_link
 from gpufleet.store.sharing import read_manifest
-from gpufleet_control import moving
 from gpufleet_control.access.aliases import tend_aliases
 from gpufleet_control.access.mirrors import satchel
-from gpufleet_control.listings import list_runs
+from gpufleet_control.reports.listings import list_runs
+from gpufleet_control.teams import moving
 from gpufleet_providers.steps.context import Context, ignore
 
 

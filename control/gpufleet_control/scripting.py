@@ -11,7 +11,7 @@ from gpufleet.spec.model import Spec
 from gpufleet_control.applying import Applier, Audience
 from gpufleet_control.changes import Change, Request, RunChange
 from gpufleet_control.inputs import Overrides, load, resolved
-from gpufleet_control.reviews import Review
+from gpufleet_control.plans.reviews import Review
 
 if TYPE_CHECKING:
     from gpufleet_control.project import Project

@@ -5,10 +5,10 @@ from gpufleet.planning.costs import Grouping
 from gpufleet.records.metrics import JobMetrics
 from gpufleet.spec.runs import TaskSpec
 from gpufleet_control.changes import Change, FleetChange, Request, RunChange
-from gpufleet_control.costs import CostReport
-from gpufleet_control.drift import Drift
-from gpufleet_control.fleet_listings import FleetListing
-from gpufleet_control.reconcile import Report
+from gpufleet_control.reports.costs import CostReport
+from gpufleet_control.reports.drift import Drift
+from gpufleet_control.reports.fleet_listings import FleetListing
+from gpufleet_control.upkeep.reconcile import Report
 
 __all__ = [
     "Change",

@@ -10,7 +10,7 @@ from gpufleet.records.replicas import Membership
 from gpufleet.records.run import RunRecord
 from gpufleet.records.service import Publication, ServiceRecord
 from gpufleet.store.project import Home
-from gpufleet_control.costs import cost_report
+from gpufleet_control.reports.costs import cost_report
 from gpufleet_providers.steps.context import Context
 from tests.planning.samples import NOON, rented_host
 

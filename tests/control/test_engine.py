@@ -9,8 +9,8 @@ import pytest
 from pulumi import automation as auto
 
 from gpufleet.tools import Tool
-from gpufleet_control.automation import Automation
-from gpufleet_control.engine import hold_stack
+from gpufleet_control.stacks.automation import Automation
+from gpufleet_control.stacks.engine import hold_stack
 from gpufleet_providers.steps.context import Context
 
 WIDENED = """

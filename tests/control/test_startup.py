@@ -10,7 +10,12 @@ from gpufleet.records.run import RunRecord
 from tests.user import User
 
 ON_USE = {"azure", "fastapi", "httpx", "jinja2", "obstore", "prometheus_client", "rattler", "uvicorn"}
-ACTING = {"gpufleet.spec.model", "gpufleet.bundles", "gpufleet.hosts.client", "gpufleet_control.plans"}
+ACTING = {
+    "gpufleet.spec.model",
+    "gpufleet.bundles",
+    "gpufleet.hosts.client",
+    "gpufleet_control.plans.planner",
+}
 COMMAND = "from gpufleet_cli.main import main; main()"
 PROVIDERS = "import gpufleet_providers.assignment, gpufleet_providers.job"
 

@@ -10,7 +10,7 @@ from gpufleet.records.base import utc_now
 from gpufleet.records.event import EventFilter, Target
 from gpufleet.records.instance import ExpectedJob, ownership_mark
 from gpufleet.records.run import Repetition, RunRecord
-from gpufleet_control.announcing import GIVE_UP_AFTER, announce, note_budgets
+from gpufleet_control.upkeep.announcing import GIVE_UP_AFTER, announce, note_budgets
 from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.steps.collecting import conclude
 from gpufleet_providers.steps.machines.returning import give_back

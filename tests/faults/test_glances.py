@@ -10,7 +10,7 @@ from gpufleet.hosts.client import Unreachable
 from gpufleet.hosts.target import SshTarget
 from gpufleet.records.base import utc_now
 from gpufleet.records.instance import InstanceRecord
-from gpufleet_control.prometheus import exposition
+from gpufleet_control.reports.prometheus import exposition
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.machines.survey import glance
 

@@ -9,7 +9,7 @@ from gpufleet.hosts.client import HostRefused, Unreachable
 from gpufleet.records.base import utc_now
 from gpufleet.records.fleet import FleetRecord
 from gpufleet.records.instance import ExpectedJob, InstanceRecord, Policy
-from gpufleet_control.fleets import delete_fleet
+from gpufleet_control.infrastructure.fleets import delete_fleet
 from gpufleet_providers.steps.machines.booting import prepare
 from gpufleet_providers.steps.machines.returning import HostBusy, condemn_together, give_back
 from gpufleet_providers.steps.machines.survey import sight

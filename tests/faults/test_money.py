@@ -12,7 +12,7 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.job import JobRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.budget import Budget
-from gpufleet_control.prometheus import exposition
+from gpufleet_control.reports.prometheus import exposition
 from gpufleet_providers.steps.machines.renting import NotRented
 from gpufleet_providers.steps.machines.returning import give_back
 from tests.faults.bench import CREATE, DELETE, HOUR

@@ -7,8 +7,8 @@ from gpufleet_control.applying import declare
 from gpufleet_control.changes import FleetChange, GatewayChange, VolumeChange
 from gpufleet_control.folders.checkouts import read_folders
 from gpufleet_control.inputs import Overrides, load
+from gpufleet_control.plans.reviews import PlanOptions, make_review
 from gpufleet_control.project import Project
-from gpufleet_control.reviews import PlanOptions, make_review
 from gpufleet_providers.steps.gateways.serving import enrol
 from gpufleet_providers.steps.volumes import provide, record
 from tests.faults.bench import Bench

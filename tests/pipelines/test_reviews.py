@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from gpufleet.errors import GpufleetError
 from gpufleet_cli import terminal
 from gpufleet_cli.views.plan_reports import plan_json, plan_markdown
-from gpufleet_control.reviews import PlanOptions
+from gpufleet_control.plans.reviews import PlanOptions
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ from gpufleet.errors import GpufleetError
 from gpufleet.spec.runs import TaskSpec
 from gpufleet.store.links import ServerLink
 from gpufleet.store.project import Home
-from gpufleet_control.copying import copy
 from gpufleet_control.inputs import Overrides, load
 from gpufleet_control.project import Project
+from gpufleet_control.runs.copying import copy
 from tests.user import eventually
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@ import pytest
 
 from gpufleet_control.folders.checkouts import read_folders
 from gpufleet_control.inputs import Overrides, load
-from gpufleet_control.reviews import PlanOptions, make_review
+from gpufleet_control.plans.reviews import PlanOptions, make_review
 
 pytestmark = pytest.mark.slow
 

@@ -31,13 +31,13 @@ from gpufleet.store.servers import find_server
 from gpufleet.store.tokens import AdminToken, token_digest
 from gpufleet_control.api import Forbidden
 from gpufleet_control.changes import RunChange
-from gpufleet_control.permissions import require_entry
 from gpufleet_control.project import Project
 from gpufleet_control.remote.operations import operations
 from gpufleet_control.remote.wire import Approval, Submission, encode
 from gpufleet_control.server import tickets
 from gpufleet_control.server.callers import Callers
 from gpufleet_control.server.limits import WRONG_TOKENS_PER_MINUTE, OpenCalls, Tally
+from gpufleet_control.teams.permissions import require_entry
 from gpufleet_providers.steps.context import Context
 from tests.planning.samples import NOON, fleet, inventory, own_host, seen, task
 

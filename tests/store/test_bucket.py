@@ -21,9 +21,9 @@ from gpufleet.spec.runs import TaskSpec
 from gpufleet.store.links import ProjectMoved
 from gpufleet.store.project import Home, Store
 from gpufleet.store.storage import Folder
-from gpufleet_control.listings import list_runs
 from gpufleet_control.projects import Projects
-from gpufleet_control.reconcile import pending_updates, reconcile
+from gpufleet_control.reports.listings import list_runs
+from gpufleet_control.upkeep.reconcile import pending_updates, reconcile
 from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.stopping import stop

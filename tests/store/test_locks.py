@@ -13,7 +13,7 @@ from gpufleet.store.bucket_client import BucketError
 from gpufleet.store.leases import LockLost
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.storage import Conflict
-from gpufleet_control.engine import hold_stack
+from gpufleet_control.stacks.engine import hold_stack
 from gpufleet_providers.steps.context import Context
 from tests.store.test_bucket import fleet
 from tests.user import eventually

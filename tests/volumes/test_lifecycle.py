@@ -9,13 +9,13 @@ from gpufleet.errors import GpufleetError
 from gpufleet.planning.nodes import new_run
 from gpufleet.records.base import utc_now
 from gpufleet.spec.loading import parse_configuration
-from gpufleet_control.costs import budget_uses
 from gpufleet_control.doctor import volumes as checks
 from gpufleet_control.doctor.patient import Patient
 from gpufleet_control.inputs import Overrides, load
 from gpufleet_control.project import Project
-from gpufleet_control.reconcile import pending_updates
-from gpufleet_control.volume_upkeep import tend_volumes
+from gpufleet_control.reports.costs import budget_uses
+from gpufleet_control.upkeep.reconcile import pending_updates
+from gpufleet_control.upkeep.volume_upkeep import tend_volumes
 from gpufleet_control.watcher.needs import needs_watching
 from gpufleet_providers.clouds.volumes import open_disks
 from gpufleet_providers.steps.machines.renting import NotRented, rent

@@ -124,7 +124,7 @@ def _apply_or_preview(
     from gpufleet_cli import applying, previewing, terminal
     from gpufleet_control.folders.checkouts import read_folders
     from gpufleet_control.inputs import requests_for
-    from gpufleet_control.reviews import PlanOptions, make_review
+    from gpufleet_control.plans.reviews import PlanOptions, make_review
 
     only_looks = context.info_name == "preview"
     _refuse_contradictions(context.params, only_looks=only_looks)

@@ -21,7 +21,7 @@ def cp(
 ) -> None:
     """Copy files to or from a running job, or from a finished run's outputs."""
     from gpufleet_cli import terminal
-    from gpufleet_control.copying import copy
+    from gpufleet_control.runs.copying import copy
 
     with opened(project) as current:
         with terminal.working(f"Copying {source}"):

@@ -11,8 +11,8 @@ from gpufleet_cli import options as o
 from gpufleet_cli.session import opened, project_option
 
 if TYPE_CHECKING:
-    from gpufleet_control.gateway_listings import GatewayListing
     from gpufleet_control.project import Project
+    from gpufleet_control.reports.gateway_listings import GatewayListing
 
 GatewayName = Annotated[str, Argument(metavar="NAME", show_default=False)]
 

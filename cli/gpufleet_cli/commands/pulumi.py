@@ -21,7 +21,7 @@ def pulumi(context: typer.Context) -> None:
     from gpufleet.store.project import Home
     from gpufleet.store.servers import open_here
     from gpufleet_cli.terminal import say
-    from gpufleet_control.engine import user_command
+    from gpufleet_control.stacks.engine import user_command
 
     program, environment = user_command(open_here(Home(), None), say)
     sys.stderr.flush()

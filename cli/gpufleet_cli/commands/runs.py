@@ -11,8 +11,8 @@ from gpufleet_cli import options as o
 from gpufleet_cli.session import opened
 
 if TYPE_CHECKING:
-    from gpufleet_control.listings import RunListing
     from gpufleet_control.project import Project
+    from gpufleet_control.reports.listings import RunListing
 
 
 def register(app: typer.Typer) -> None:

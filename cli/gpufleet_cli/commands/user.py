@@ -14,7 +14,7 @@ from gpufleet_cli.session import opened, project_option
 
 if TYPE_CHECKING:
     from gpufleet_control.project import Project
-    from gpufleet_control.users import NewToken, TokenListing
+    from gpufleet_control.teams.users import NewToken, TokenListing
 
 
 class Role(StrEnum):

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from gpufleet.planning.costs import CostLine
 from gpufleet_cli.terminal import plain, table
-from gpufleet_control.costs import CostReport
+from gpufleet_control.reports.costs import CostReport
 
 _BAR_CELLS = 24
 

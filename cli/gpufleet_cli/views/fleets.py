@@ -12,8 +12,8 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.values import format_duration
 from gpufleet_cli.terminal import plain, table
-from gpufleet_control.fleet_listings import FleetListing, InstanceListing
-from gpufleet_control.units import ago, ahead, hourly, roughly
+from gpufleet_control.reports.fleet_listings import FleetListing, InstanceListing
+from gpufleet_control.reports.units import ago, ahead, hourly, roughly
 
 _STYLES = {"idle": "green", "busy": "blue", "unreachable": "red"}
 

@@ -10,8 +10,8 @@ from gpufleet.records.gateway import GatewayRecord
 from gpufleet.spec.gateways import AcmeCertificate, GatewaySpec
 from gpufleet_cli.terminal import plain, table
 from gpufleet_control.changes import GatewayChange
-from gpufleet_control.gateway_listings import GatewayListing
-from gpufleet_control.units import ago, hourly
+from gpufleet_control.reports.gateway_listings import GatewayListing
+from gpufleet_control.reports.units import ago, hourly
 
 _STYLES = {"running": "green", "failed": "red", "unreachable": "red"}
 

@@ -9,7 +9,7 @@ from rich.text import Text
 from gpufleet.planning.metrics import Curve, curves
 from gpufleet.records.metrics import JobMetrics
 from gpufleet_cli.terminal import out, plain, table
-from gpufleet_control.units import ago, roughly
+from gpufleet_control.reports.units import ago, roughly
 
 _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.:-=+*#"

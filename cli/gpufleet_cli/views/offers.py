@@ -9,7 +9,7 @@ from gpufleet.offers import Offer
 from gpufleet.planning.capacity import Capacity
 from gpufleet.planning.descriptions import describe_minimum
 from gpufleet_cli.terminal import table
-from gpufleet_control.units import hourly
+from gpufleet_control.reports.units import hourly
 
 _FIELDS: dict[str, Callable[[Offer], str | int]] = {
     "gpu": lambda offer: offer.shape.gpu_name or "none",

@@ -12,7 +12,7 @@ from gpufleet_cli.views.plan_facts import warnings_of
 from gpufleet_cli.views.plans import ACTIONS, plan_view, price_line
 from gpufleet_control.changes import Change, RunChange
 from gpufleet_control.folders.pruning import Removal
-from gpufleet_control.reviews import Review
+from gpufleet_control.plans.reviews import Review
 
 # Together they stay below the 65,536 characters that GitHub allows a comment.
 _ROWS = 100

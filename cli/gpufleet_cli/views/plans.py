@@ -11,7 +11,7 @@ from gpufleet_cli.terminal import plain
 from gpufleet_cli.views.offers import offers_table
 from gpufleet_cli.views.plan_facts import details, facts, warnings_of
 from gpufleet_control.changes import RunChange
-from gpufleet_control.reviews import Review
+from gpufleet_control.plans.reviews import Review
 
 ACTIONS = {
     "create": ("+", "green", "create"),

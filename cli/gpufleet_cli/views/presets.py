@@ -13,7 +13,7 @@ from gpufleet.spec.values import format_duration
 from gpufleet_cli.terminal import plain, table
 from gpufleet_cli.views.offers import offer_json, offers_table
 from gpufleet_cli.views.plans import fact_grid, indented
-from gpufleet_control.units import ago
+from gpufleet_control.reports.units import ago
 
 if TYPE_CHECKING:
     from gpufleet_control.presets.plans import SearchPlan

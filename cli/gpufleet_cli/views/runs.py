@@ -14,8 +14,8 @@ from gpufleet_cli.views.services import (
     service_status,
     service_trouble,
 )
-from gpufleet_control.listings import RunListing
-from gpufleet_control.units import ago, hourly
+from gpufleet_control.reports.listings import RunListing
+from gpufleet_control.reports.units import ago, hourly
 
 _STYLES = {"running": "green", "done": "dim", "failed": "red", "terminated": "dim"}
 

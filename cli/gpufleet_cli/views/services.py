@@ -10,8 +10,8 @@ from gpufleet.agent.protocol import ProbeState
 from gpufleet.records.job import JobRecord
 from gpufleet.records.replicas import Membership, ServiceState
 from gpufleet.records.run import RunRecord
-from gpufleet_control.listings import RunListing
-from gpufleet_control.units import ago, hourly
+from gpufleet_control.reports.listings import RunListing
+from gpufleet_control.reports.units import ago, hourly
 
 
 def access_lines(run: RunRecord) -> list[str]:

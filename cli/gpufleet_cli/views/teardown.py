@@ -8,8 +8,8 @@ from rich.text import Text
 
 from gpufleet.records.guard import GuardRecord
 from gpufleet_cli.terminal import plain
+from gpufleet_control.reports.units import ago
 from gpufleet_control.teardown.status import TimerStatus, WatcherStatus
-from gpufleet_control.units import ago
 from gpufleet_providers.steps.guards import describe_timer
 
 

@@ -7,8 +7,8 @@ from gpufleet.records.volume import VolumeRecord
 from gpufleet.spec.values import format_duration
 from gpufleet_cli.terminal import plain, table
 from gpufleet_control.changes import VolumeChange
-from gpufleet_control.units import ago, ahead
-from gpufleet_control.volumes import VolumeListing
+from gpufleet_control.infrastructure.volumes import VolumeListing
+from gpufleet_control.reports.units import ago, ahead
 
 _HEADINGS = ("NAME", "BACKEND", "SIZE", "PRICE", "STATUS", "USED BY", "CLEANUP")
 _VERBOSE_HEADINGS = ("ID", "STACK", "CREATED")

@@ -25,7 +25,7 @@ from gpufleet_control.access.pods import PodTunnel, pod_command
 from gpufleet_control.access.stanzas import Stanzas
 from gpufleet_control.access.tunnel import Tunnel
 from gpufleet_control.api import Api, Forbidden, served
-from gpufleet_control.permissions import require_entry
+from gpufleet_control.teams.permissions import require_entry
 from gpufleet_providers.steps.collecting import collect_run
 from gpufleet_providers.steps.jobs import spec_of
 

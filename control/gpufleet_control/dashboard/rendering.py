@@ -18,7 +18,7 @@ from gpufleet.spec.values import format_duration
 from gpufleet_control.api import Forbidden
 from gpufleet_control.dashboard import browsers
 from gpufleet_control.dashboard.sessions import KEY_HEADER, SignedOut
-from gpufleet_control.units import ago
+from gpufleet_control.reports.units import ago
 
 
 def _briefly(seconds: float) -> str:

@@ -15,9 +15,9 @@ from gpufleet_control.dashboard import views
 from gpufleet_control.dashboard.log_tail import next_piece
 from gpufleet_control.dashboard.rendering import page_router, render
 from gpufleet_control.dashboard.sessions import Visiting
-from gpufleet_control.metrics import job_metrics
 from gpufleet_control.project import Project
-from gpufleet_control.services import replica_of
+from gpufleet_control.reports.metrics import job_metrics
+from gpufleet_control.runs.services import replica_of
 from gpufleet_control.watcher.needs import resume_watching
 from gpufleet_providers.steps.services import find_run, run_named
 

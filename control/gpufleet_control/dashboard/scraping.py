@@ -15,7 +15,7 @@ router = APIRouter()
 @router.get("/metrics", tags=["metrics"], response_class=Response)
 def metrics(request: Request) -> Response:
     """Return, for Prometheus, the metrics of the projects that the token may see."""
-    from gpufleet_control.prometheus import CONTENT_TYPE, exposition
+    from gpufleet_control.reports.prometheus import CONTENT_TYPE, exposition
 
     home: Home = request.app.state.home
     stores = [Store(home, name) for name in _visible_projects(request, home)]

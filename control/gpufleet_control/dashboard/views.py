@@ -11,9 +11,9 @@ from gpufleet.records.base import utc_now
 from gpufleet.records.metrics import JobMetrics
 from gpufleet.records.run import NO_CAPACITY, RunRecord
 from gpufleet.spec.values import format_duration
-from gpufleet_control.costs import CostReport
-from gpufleet_control.fleet_listings import FleetListing, InstanceListing
-from gpufleet_control.listings import RunListing
+from gpufleet_control.reports.costs import CostReport
+from gpufleet_control.reports.fleet_listings import FleetListing, InstanceListing
+from gpufleet_control.reports.listings import RunListing
 
 _TONES = {"running": "good", "done": "quiet", "terminated": "quiet", "failed": "bad"}
 _INSTANCE_TONES = {"busy": "good", "idle": "warn", "unreachable": "bad"}

@@ -11,8 +11,8 @@ from gpufleet.store.shelf import DamagedRecord, Shelf
 from gpufleet.store.storage import Folder
 from gpufleet_control.doctor.findings import Finding, Repair, problem, safely, warning
 from gpufleet_control.doctor.patient import Patient, each, readable
-from gpufleet_control.engine import fleet_stack, hold_stack, is_being_updated
-from gpufleet_control.fleets import fleet_spec
+from gpufleet_control.infrastructure.fleets import fleet_spec
+from gpufleet_control.stacks.engine import fleet_stack, hold_stack, is_being_updated
 from gpufleet_providers.steps.context import Context
 
 _RECONCILE = "gpufleet reconcile"

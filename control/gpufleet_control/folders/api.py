@@ -6,17 +6,19 @@ from gpufleet.errors import GpufleetError
 from gpufleet.offers import APPROVED_OFFERS
 from gpufleet.records.declaration import FolderId, Kind, declaration_key
 from gpufleet.records.run import RunRecord
-from gpufleet_control import fleets, listings, services
 from gpufleet_control.api import Api, require, served
 from gpufleet_control.changes import Change, Request
 from gpufleet_control.folders import declarations
 from gpufleet_control.folders.checkouts import Declared, FolderContents
 from gpufleet_control.folders.pruning import Pruning, Removal
-from gpufleet_control.gateways import Gateways
-from gpufleet_control.permissions import require_fleet_rights
-from gpufleet_control.plans import Planner
-from gpufleet_control.submitting import stop_or_explain
-from gpufleet_control.volumes import Volumes
+from gpufleet_control.infrastructure import fleets
+from gpufleet_control.infrastructure.gateways import Gateways
+from gpufleet_control.infrastructure.volumes import Volumes
+from gpufleet_control.plans.planner import Planner
+from gpufleet_control.reports import listings
+from gpufleet_control.runs import services
+from gpufleet_control.runs.submitting import stop_or_explain
+from gpufleet_control.teams.permissions import require_fleet_rights
 from gpufleet_providers.steps.services import find_run
 
 

@@ -6,7 +6,7 @@ from gpufleet.records.declaration import DeclarationRecord, FolderId, Kind
 from gpufleet.records.run import HOST_LOST, RunRecord
 from gpufleet.store.project import Store
 from gpufleet_control.folders.checkouts import Declared, FolderContents
-from gpufleet_control.listings import runs_now
+from gpufleet_control.reports.listings import runs_now
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.services import summarise
 

@@ -12,7 +12,7 @@ from gpufleet.records.service import ServiceRecord
 from gpufleet_control.changes import Change, RunChange
 from gpufleet_control.folders.checkouts import FolderContents
 from gpufleet_control.folders.declarations import exists, strangers, undeclared
-from gpufleet_control.listings import runs_now
+from gpufleet_control.reports.listings import runs_now
 from gpufleet_providers.steps.context import Context
 
 _ORDER = ("run", "gateway", "volume", "fleet")

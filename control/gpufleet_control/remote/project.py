@@ -16,12 +16,12 @@ from gpufleet.store.servers import find_server
 from gpufleet_control.access.doors import Doors
 from gpufleet_control.access.mirrors import satchel
 from gpufleet_control.api import Part
-from gpufleet_control.job_files import JobFiles
 from gpufleet_control.project import Project
 from gpufleet_control.remote.connection import Connection, ServerUnreachable
 from gpufleet_control.remote.doors import RemoteDoors
 from gpufleet_control.remote.operations import served_by
 from gpufleet_control.remote.session import OverHttp, Session
+from gpufleet_control.runs.job_files import JobFiles
 from gpufleet_providers.steps.context import ignore
 
 RECONNECT_SECONDS = 15 * 60

@@ -24,7 +24,7 @@ from gpufleet_control.changes import Change, Request
 from gpufleet_control.remote.connection import Connection
 from gpufleet_control.remote.operations import CHANGES, Operation, decode_change, each_in, operations
 from gpufleet_control.remote.wire import Approval, Planned, RunReference, Submission, encode
-from gpufleet_control.uploads import BATCH_BYTES, BATCH_CHUNKS, require_size
+from gpufleet_control.teams.uploads import BATCH_BYTES, BATCH_CHUNKS, require_size
 
 _PROXIED = re.compile(r"http://[^/]+(/proxy/(?:services|models)/.*)")
 

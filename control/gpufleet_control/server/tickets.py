@@ -13,10 +13,10 @@ from gpufleet.spec.loading import parse_configuration
 from gpufleet.store.project import Store
 from gpufleet_control.changes import Change, Request
 from gpufleet_control.inputs import applicable
-from gpufleet_control.permissions import permitted
 from gpufleet_control.remote.operations import decode_change
 from gpufleet_control.remote.wire import Approval, Planned, Submission, encode
-from gpufleet_control.uploads import uploaded
+from gpufleet_control.teams.permissions import permitted
+from gpufleet_control.teams.uploads import uploaded
 from gpufleet_providers.steps.context import Context
 
 LIFE_SECONDS = 3 * 3600

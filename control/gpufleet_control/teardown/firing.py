@@ -10,8 +10,8 @@ from gpufleet.errors import GpufleetError
 from gpufleet.records.base import utc_now
 from gpufleet.records.guard import GuardRecord
 from gpufleet.store.project import Store
-from gpufleet_control.reconcile import Report, reconcile
 from gpufleet_control.teardown.outpost import disarm, founding, is_outpost, patrol
+from gpufleet_control.upkeep.reconcile import Report, reconcile
 from gpufleet_control.watcher.needs import resume_watching
 from gpufleet_providers.clouds.registry import open_backend, supported_backend_names
 from gpufleet_providers.steps.briefing import Briefing

@@ -22,7 +22,7 @@ from gpufleet.records.instance import InstanceRecord, marked_instance
 from gpufleet.store.files import write_file
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
-from gpufleet_control.reconcile import Report
+from gpufleet_control.upkeep.reconcile import Report
 from gpufleet_providers.clouds.registry import Backend, backend_of, open_backend, supported_backend_names
 from gpufleet_providers.steps.briefing import Identity
 from gpufleet_providers.steps.context import Context

@@ -7,7 +7,7 @@ from gpufleet.startup import collect_less
 from gpufleet.store.background import log_line
 from gpufleet.store.project import Home, Store
 from gpufleet.upgrades import Upgrade
-from gpufleet_control.reconcile import converge
+from gpufleet_control.upkeep.reconcile import converge
 from gpufleet_control.watcher.loop import HEAD_START, watch
 from gpufleet_providers.steps.context import Context
 

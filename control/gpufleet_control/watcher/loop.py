@@ -21,9 +21,9 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.store.locks import LockHeld
 from gpufleet.store.project import Store
 from gpufleet.upgrades import Upgrade
-from gpufleet_control.announcing import announce, note_budgets
 from gpufleet_control.presets.records import stop_abandoned_trials
-from gpufleet_control.reconcile import is_being_placed, pending_updates
+from gpufleet_control.upkeep.announcing import announce, note_budgets
+from gpufleet_control.upkeep.reconcile import is_being_placed, pending_updates
 from gpufleet_control.watcher.needs import instances_to_watch, needs_watching
 from gpufleet_control.watcher.succession import Trouble, in_office
 from gpufleet_providers.steps.context import Context

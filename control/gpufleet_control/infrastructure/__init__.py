@@ -1,0 +1,1 @@
+"""Applying and deleting what runs stand on: fleets, gateways and volumes."""

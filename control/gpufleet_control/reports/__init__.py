@@ -1,0 +1,1 @@
+"""What there is and what it costs. Nothing here starts Pulumi."""

@@ -1,0 +1,1 @@
+"""Driving Pulumi on the CLI's own stacks."""

@@ -1,0 +1,1 @@
+"""The reconcile pass, which the watcher, timers and the server all run."""
