@@ -37,7 +37,6 @@ def attach(
 ) -> None:
     """Forward a run's ports and show its links, until it ends."""
     from gpufleet_cli import attaching, terminal
-    from gpufleet_control.access.entry import check_job
 
     start = o.parse_since(since) if since else None
     logs = logs or start is not None
@@ -45,7 +44,7 @@ def attach(
         terminal.warn("--ssh-identity has no effect: jobs are entered with the project's own key.")
     with opened(project) as current:
         run = current.refresh(current.replica(name, replica)).run
-        check_job(run, job)
+        run.check_job(job)
         if run.finished and not logs:
             raise GpufleetError(f"{name} has ended. `gpufleet logs {name}` prints its output.")
         if not logs:
@@ -68,11 +67,10 @@ def execute(
     project: o.Project = None,
 ) -> None:
     """Run a command inside a job, and exit with its code."""
-    from gpufleet_control.access.entry import check_job
 
     with opened(project) as current:
         run = current.replica(name, replica)
-        check_job(run, job)
+        run.check_job(job)
         terminal = os.isatty(0) and os.isatty(1)
         ssh = current.doors.command(run, job, command or (), terminal=terminal)
     try:

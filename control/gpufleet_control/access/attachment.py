@@ -14,7 +14,7 @@ from gpufleet.hosts.client import Unreachable
 from gpufleet.planning.dev_environment import EDITORS, READY_LINE, editor_link
 from gpufleet.records.base import utc_now
 from gpufleet.records.run import RunRecord
-from gpufleet_control.access.entry import NotRunning, check_job
+from gpufleet_control.access.entry import NotRunning
 from gpufleet_control.access.forwarding import Forwarding
 from gpufleet_control.access.ports import check_ports, listen, with_overrides
 
@@ -53,7 +53,7 @@ class Attachment:
         ports: Sequence[str] = (),
         host: str | None = None,
     ) -> None:
-        check_job(run, rank)
+        run.check_job(rank)
         self._project, self._doors = project, project.doors
         self._run, self._rank, self._host = run, rank, host
         self.dev = self._doors.desk(run) if run.type == "dev-environment" else None

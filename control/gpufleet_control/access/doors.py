@@ -13,7 +13,6 @@ from gpufleet.records.run import RunRecord
 from gpufleet.spec.runs import DevEnvironmentSpec
 from gpufleet_control.access.aliases import sync_aliases
 from gpufleet_control.access.entry import (
-    check_job,
     entry_options,
     let_in,
     once_started,
@@ -140,7 +139,7 @@ class Doors(Api):
         return self.store.role != "viewer"
 
     def _enterable(self, run: RunRecord, rank: int) -> RunRecord:
-        check_job(run, rank)
+        run.check_job(rank)
         running_on(self.store, run, rank)
         require_entry(self.context, run, rank)
         return run

@@ -50,7 +50,7 @@ def once_started(context: Context, run: RunRecord, rank: int) -> Agent:
 
 
 def running_on(store: Store, run: RunRecord, rank: int) -> InstanceRecord:
-    check_job(run, rank)
+    run.check_job(rank)
     job = run.jobs[rank]
     if run.finished or (job.finished and not run.attempt_over):
         raise NotRunning(f"{run.name if run.finished else job.name} has ended.")
@@ -63,12 +63,6 @@ def running_on(store: Store, run: RunRecord, rank: int) -> InstanceRecord:
 def pin(store: Store, run: RunRecord, rank: int, host_key: str) -> None:
     # The key has come over the host's own pinned connection, so it replaces that of an earlier attempt.
     write_file(pinned_key_file(store, run, rank), f"{_HOST_KEY_NAME} {host_key.strip()}\n".encode())
-
-
-def check_job(run: RunRecord, rank: int) -> None:
-    if rank >= len(run.jobs):
-        jobs = f"jobs 0 to {len(run.jobs) - 1}" if len(run.jobs) > 1 else "job 0"
-        raise GpufleetError(f"{run.name} has no job {rank}, only {jobs}.")
 
 
 def pinned_key_file(store: Store, run: RunRecord, rank: int) -> Path:

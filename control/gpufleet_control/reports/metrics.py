@@ -21,10 +21,7 @@ from gpufleet_providers.steps.context import Context
 def job_metrics(context: Context, run: RunRecord, rank: int) -> JobMetrics:
     """Return those of the latest attempt that a host was sent."""
     store = context.store
-    if not 0 <= rank < len(run.jobs):
-        raise GpufleetError(
-            f"{run.name} has no job {rank}: its jobs are numbered from 0 to {len(run.jobs) - 1}."
-        )
+    run.check_job(rank)
     run = store.runs.latest(run)
     name, job = run.jobs[rank].name, run.last_sent(rank)
     if job is None:

@@ -15,7 +15,6 @@ from gpufleet.bundles.scanning import scan
 from gpufleet.bundles.selection import Selection
 from gpufleet.errors import GpufleetError, is_full
 from gpufleet.records.run import RunRecord
-from gpufleet_control.access.entry import check_job
 from gpufleet_control.project import Project
 from gpufleet_control.runs.job_files import Remark
 
@@ -35,7 +34,7 @@ def copy(project: Project, source: str, target: str, rank: int = 0) -> Copied:
     if remote is None or (from_run and to_run):
         raise GpufleetError("Exactly one side must be RUN:PATH. Start a local name that has a colon with ./")
     run, path = project.replica(remote[1]), remote[2]
-    check_job(run, rank)
+    run.check_job(rank)
     if to_run:
         return _upload(project, run, rank, source, path or ".")
     try:

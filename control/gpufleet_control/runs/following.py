@@ -30,10 +30,7 @@ def read_log(
     context: Context, run: RunRecord, rank: int, *, follow: bool, since: datetime | None = None
 ) -> Iterator[bytes]:
     """Yield a job's bytes, each once. With `follow`, go on through waits, retries and lost connections."""
-    if rank >= len(run.jobs):
-        raise GpufleetError(
-            f"{run.name} has no job {rank}: its jobs are numbered from 0 to {len(run.jobs) - 1}."
-        )
+    run.check_job(rank)
     seconds = since.timestamp() if since else None
     if not follow:
         if last := run.last_sent(rank):

@@ -12,7 +12,6 @@ from gpufleet.errors import GpufleetError
 from gpufleet.hosts import transfer
 from gpufleet.hosts.client import Agent
 from gpufleet.records.run import RunRecord
-from gpufleet_control.access.entry import check_job
 from gpufleet_control.api import Api, served
 from gpufleet_control.teams.permissions import require_entry
 from gpufleet_control.teams.uploads import uploaded
@@ -69,7 +68,7 @@ class JobFiles(Api):
 
     def _running(self, run: RunRecord, rank: int) -> tuple[Agent, JobStatus] | None:
         """Return None for a job that has ended, whose outputs are then saved."""
-        check_job(run, rank)
+        run.check_job(rank)
         context, job = self.context, run.jobs[rank]
         instance = self.store.instances.host_of(job) if job.sent else None
         if job.finished and (job.collected or instance is None):

@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from gpufleet.agent.protocol import FINAL_STATES
+from gpufleet.errors import GpufleetError
 from gpufleet.records.base import Record, Value
 from gpufleet.records.fleet import Ceiling
 from gpufleet.records.job import JobRecord
@@ -222,6 +223,11 @@ class RunRecord(Record):
     @property
     def sent(self) -> bool:
         return any(job.sent for job in self.jobs)
+
+    def check_job(self, rank: int) -> None:
+        if not 0 <= rank < len(self.jobs):
+            jobs = f"jobs 0 to {len(self.jobs) - 1}" if len(self.jobs) > 1 else "job 0"
+            raise GpufleetError(f"{self.name} has no job {rank}, only {jobs}.")
 
     def last_sent(self, rank: int) -> JobRecord | None:
         """Return the latest attempt of a node that a host was sent."""

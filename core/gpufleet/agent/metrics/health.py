@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Iterable
 
 from ..bootstrap import read_text
+from ..private_files import drafting
 
 if TYPE_CHECKING:  # Every call imports this module, and the protocol's dataclasses are slow to build.
     from ..protocol import Gpu
@@ -59,12 +60,8 @@ def _read(agent_folder: str) -> dict[str, Any]:
 
 
 def _write(agent_folder: str, record: dict[str, Any]) -> None:
-    path = os.path.join(agent_folder, "gpu-health")
-    draft = f"{path}.{os.getpid()}"
-    try:
-        with open(draft, "w") as file:
-            json.dump(record, file)
-        os.replace(draft, path)
-    except OSError:  # On a full disk the check is only repeated.
-        with suppress(OSError):
-            os.unlink(draft)
+    # On a full disk the check is only repeated.
+    with suppress(OSError), drafting(os.path.join(agent_folder, "gpu-health")) as draft, open(
+        draft, "w"
+    ) as file:
+        json.dump(record, file)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..bootstrap import read_text
+from ..private_files import replace_file
 
 RECENT_SAMPLES = 180
 OLDER_SAMPLES = 180
@@ -47,9 +48,7 @@ class SeriesWriter:
         self._count += 1
         if self._count >= MAX_SAMPLES:
             kept = thinned(read_series(self._folder))
-            with open(f"{path}.new", "w") as file:
-                file.writelines(map(_line, kept))
-            os.replace(f"{path}.new", path)
+            replace_file(path, "".join(map(_line, kept)), durable=False)
             self._count = len(kept)
 
 
