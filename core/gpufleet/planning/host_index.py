@@ -29,6 +29,8 @@ class _Search:
     """A heap, in which a host's former ranks linger until they come to the top."""
     refused: set[int] = field(default_factory=set)
     changes_seen: int = 0
+    reasons: dict[int, str | None] = field(default_factory=dict)
+    """Why a host refuses, for as long as it is unchanged."""
 
 
 class HostIndex(Sequence[Sighting]):
@@ -136,6 +138,8 @@ class HostIndex(Sequence[Sighting]):
         self._searches[key], search.changes_seen = search, len(self._changes)
         if len(self._searches) > _SEARCHES_KEPT:
             del self._searches[next(iter(self._searches))]
+        for position in changed.intersection(search.reasons):
+            del search.reasons[position]
         ranks = self._ranks[search.for_gpus]
         for position in changed - search.refused:
             if position not in ranks:
@@ -150,9 +154,14 @@ class HostIndex(Sequence[Sighting]):
     def _explain(self, search: _Search, barred: set[int]) -> Unplaceable:
         """Only the last hosts' reasons are shown, so the others are just counted."""
         last = islice((n for n in reversed(range(len(self))) if n not in barred), REASONS_SHOWN)
-        misfits = [(n, self._try(search, n)) for n in sorted(last)]
-        reasons = [f"{self[n].instance.name} {m.reason}" for n, m in misfits if isinstance(m, Misfit)]
+        reasons = [reason for position in sorted(last) if (reason := self._reason(search, position))]
         return Unplaceable(reasons, untold=len(self) - len(barred) - len(reasons))
+
+    def _reason(self, search: _Search, position: int) -> str | None:
+        if position not in search.reasons:
+            found, name = self._try(search, position), self[position].instance.name
+            search.reasons[position] = f"{name} {found.reason}" if isinstance(found, Misfit) else None
+        return search.reasons[position]
 
 
 def find_host(demand: Demand, fleets: Sequence[FleetView]) -> Reuse | Unplaceable:
