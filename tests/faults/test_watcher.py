@@ -157,7 +157,6 @@ def test_there_is_one_and_it_is_replaced_only_by_one_with_credentials(user, clou
     assert user.store.checkpoints.read("fleet.pool").instances() == []
 
 
-@pytest.mark.extended
 def test_it_starts_after_a_plain_pulumi_up_and_serves_that_stack_without_running_pulumi(user, cloud, lab):
     user.env["GPUFLEET_WATCH"] = "1"
     user.program(f"""

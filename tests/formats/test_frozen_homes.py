@@ -82,7 +82,7 @@ def declared(user):
     return {each["urn"]: each.get("id") for state in states for each in state.get("resources", ())}
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_it_opens_updates_and_is_destroyed(user, clouds, frozen):
     hotaisle, ocean = clouds
     told, before = json.loads((frozen / "told.json").read_text()), declared(user)

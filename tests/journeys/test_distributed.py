@@ -31,7 +31,6 @@ def test_groups_get_ranks_addresses_and_their_order(user, hosts, lab):
     assert run["jobs"][1]["started_at"] <= run["jobs"][0]["started_at"]
 
 
-@pytest.mark.extended
 def test_one_failing_node_ends_the_rest_with_only_the_watcher_running(user, hosts, gpu_task):
     task = gpu_task(
         "pair", "if [ $DSTACK_NODE_RANK = 1 ]; then sleep 3; exit 9; fi", "sleep 600", gpu=2, nodes=2
@@ -46,7 +45,6 @@ def test_one_failing_node_ends_the_rest_with_only_the_watcher_running(user, host
     assert [host.run("docker ps -q") for host in hosts] == ["", ""]
 
 
-@pytest.mark.extended
 def test_every_node_gets_the_files_and_its_outputs_are_saved_before_apply_returns(user, hosts, gpu_task):
     user.write("word", "rank")
     # The last node to end has the most to save.

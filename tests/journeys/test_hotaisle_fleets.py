@@ -30,7 +30,6 @@ def test_a_missing_variable_or_a_bad_key_is_named(user, hotaisle):
     assert "not-the-key" not in refused
 
 
-@pytest.mark.extended
 def test_a_fleet_grows_on_demand_falls_over_when_sold_out_and_stops_at_its_limit(user, cloud, gpu_task):
     cloud.set_stock("1x MI300X 8 cores", 0)
     cloud.fail_next("POST", "virtual_machines/$", Status(404))

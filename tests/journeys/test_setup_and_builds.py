@@ -19,7 +19,6 @@ def ssh_agent(user, tmp_path):
         process.kill()
 
 
-@pytest.mark.extended
 def test_a_new_host_is_set_up_before_it_builds_and_runs_a_job(user, cloud, lab):
     plugins.install(user)
     setup = ['echo "${{ secrets.site }}" | tee -a /tmp/set-up', "cat; echo preparing", "sleep 600 &"]

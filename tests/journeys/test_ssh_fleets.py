@@ -45,7 +45,6 @@ def test_port_2222_behind_a_jump_host_with_a_key_in_the_agent_no_sudo_and_no_doc
     assert "no usable Docker" in user.apply(user.task("boxed", "true", image=lab.IMAGE), code=1).stderr
 
 
-@pytest.mark.extended
 def test_blocks_give_jobs_disjoint_devices_and_a_busy_fleet_is_not_deleted(user, lab, gpu_task):
     host = lab.start_host(gpus=2, user="ada")
     fleet = user.fleet(blocks="auto", ssh_config=ssh_config(host))
@@ -66,7 +65,6 @@ def test_blocks_give_jobs_disjoint_devices_and_a_busy_fleet_is_not_deleted(user,
     assert host.run("docker ps -aq") == ""
 
 
-@pytest.mark.extended
 def test_container_fields_take_effect(user, lab):
     host, registry = lab.start_host(gpus=0), lab.registry()
     registry.push("team/app:1", lab.IMAGE)

@@ -47,8 +47,7 @@ def assert_sound(disk):
     subprocess.run(["e2fsck", "-fn", disk.image], capture_output=True, check=True)
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("name", ["azure", "digitalocean"])
+@pytest.mark.parametrize("name", [pytest.param("azure", marks=pytest.mark.extended), "digitalocean"])
 def test_data_written_on_one_machine_is_read_on_the_next(user, lab, request, name):
     cloud = request.getfixturevalue(name)
     fleet = user.fleet(nodes="0..2", idle_duration=0, instance_types=[SMALL[name]])

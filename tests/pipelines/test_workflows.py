@@ -73,7 +73,6 @@ def test_no_workflow_has_more_rights_than_it_needs_or_puts_an_expression_in_a_sc
         assert ("secrets." in str(step)) == ("\ngpufleet " in step.get("run", ""))
 
 
-@pytest.mark.extended
 def test_a_folder_goes_from_a_pull_request_to_being_pruned(user, cloud, lab, bucket, tmp_path):
     job = team_of(user, bucket, cloud.backend, tmp_path)
     fleet = {"type": "fleet", "name": "pool", "nodes": "0..1", "idle_duration": 1}

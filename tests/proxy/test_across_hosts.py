@@ -37,7 +37,6 @@ def site(caddy, user):
 
 
 @pytest.mark.parametrize("docker", [True, pytest.param(False, marks=pytest.mark.extended)])
-@pytest.mark.extended
 def test_a_job_on_another_host_calls_a_service_at_its_printed_url(caddy, user, lab, site, docker):
     hosts = {"serving": lab.start_host(gpus=0), "calling": lab.start_host(gpus=0, user="ada", docker=docker)}
     files = []

@@ -43,7 +43,7 @@ pulumi.export("url", web.url)
 """
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_one_up_adds_then_removes_and_a_broken_one_removes_nothing(service, user):
     user.program(PROGRAM.format("1"))
     assert "/proxy/services/main/web/" in user.up()
