@@ -194,9 +194,7 @@ def _refused(spec: GatewaySpec) -> Iterator[str]:
     ssh = spec.ssh_config
     if ssh is None and spec.backend in ("kubernetes", "local", "remote"):
         yield f"`backend: {spec.backend}` (use a cloud, or `ssh_config`)"
-    if ssh and any(
-        login and login.ssh_key for login in (ssh, ssh.proxy_jump, *ssh.hosts, ssh.hosts[0].proxy_jump)
-    ):
+    if ssh and ssh.has_inline_key:
         yield "`ssh_key` (use `identity_file` or ssh-agent)"
 
 

@@ -97,8 +97,7 @@ def _refused(spec: JobSpec | FleetSpec) -> Iterator[str]:
     yield from (f"`{key}`" for key in REFUSED if _is_set(spec, key))
     if isinstance(spec, FleetSpec):
         yield from refused_in_fleet(spec) if on_kubernetes(spec) else ()
-        ssh = spec.ssh_config
-        if ssh and any(login and login.ssh_key for login in (ssh, ssh.proxy_jump, *ssh.hosts)):
+        if spec.ssh_config and spec.ssh_config.has_inline_key:
             yield "`ssh_key` (use `identity_file` or ssh-agent)"
         return
     if isinstance(spec, TaskSpec) and spec.total_nodes > MAX_NODES:

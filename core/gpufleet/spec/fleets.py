@@ -123,6 +123,11 @@ class SshConfig(SshLogin):
     network: Annotated[str, AfterValidator(_private_network)] | None = None
     """The private network, such as 10.0.0.0/24, in which they reach each other."""
 
+    @property
+    def has_inline_key(self) -> bool:
+        hosts = (login for host in self.hosts for login in (host, host.proxy_jump))
+        return any(login and login.ssh_key for login in (self, self.proxy_jump, *hosts))
+
 
 class FleetSpec(Provisioning, Spec):
     type: Literal["fleet"] = "fleet"
