@@ -101,8 +101,7 @@ def plan_gateway(
     notes = [] if spec.name else ["It has no `name`, so applying it again makes another gateway."]
     spec, before = in_project(spec, name, store.project), store.gateways.get(name)
     siting = site_gateway(context, spec, market, planned, preview=True, restart=force, max_offers=max_offers)
-    after, old, new = siting.gateway, before.stored_spec if before else {}, spec.to_stored()
-    changed = [key for key in {**old, **new} if before and old.get(key, ...) != new.get(key, ...)]
+    after, changed = siting.gateway, before.spec.keys_changed_in(spec) if before else []
     restarts = bool(before and before.job_id != after.job_id)
     if restarts and before and before.folder and not siting.offers:
         notes.append("Its proxy starts afresh, which ends the requests in flight.")

@@ -96,8 +96,7 @@ class Planner:
         if spec.setup:
             setup_with_secrets(spec.setup, self._store.secrets.values())
         record = self._store.fleets.get(name)
-        before, after = fleet_spec(self._store, record).to_stored() if record else {}, spec.to_stored()
-        changed = [key for key in {**before, **after} if record and before.get(key) != after.get(key)]
+        changed = fleet_spec(self._store, record).keys_changed_in(spec) if record else []
         roster = observe_fleet(self._context, name, spec, preview=True)
         self._placer.rosters[name] = roster
         shortfall = roster.conform(self._placer.market, to_target=not record or bool(changed) or self._force)

@@ -56,8 +56,7 @@ def plan_service(context: Context, placer: Placer, draft: RunChange, *, force: b
         )
         return _Placing(context, placer, draft, service, []).change("create", [])
     before = whole_spec(store, running)
-    old, new = before.to_stored(), spec.to_stored()
-    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    changed = before.keys_changed_in(spec)
     changed += ["the files sent"] if version.bundle != running.version.bundle else []
     changed += ["the fleets that it may use"] if _has_other_fleets(running.version, version.fleets) else []
     changed += ["the replicas given up"] if any(group.given_up for group in running.version.groups) else []

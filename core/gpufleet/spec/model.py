@@ -71,6 +71,11 @@ class Model(BaseModel):
             # Not chained, as the original holds the input and so its secrets.
             raise InvalidConfiguration.listing(explain(error, stored)) from None
 
+    def keys_changed_in(self, other: Self) -> list[str]:
+        """Return the top-level keys that are written differently. A null can mean something, and so counts."""
+        old, new = self.to_stored(), other.to_stored()
+        return [key for key in old | new if old.get(key, ...) != new.get(key, ...)]
+
     def with_overrides(self, overrides: Mapping[str, Any]) -> Self:
         """Return a validated copy with top-level keys replaced. Values may be in the YAML's short forms."""
         return self.from_stored({**self.to_stored(), **overrides})
