@@ -7,7 +7,7 @@ from pulumi import CustomResource, Input, Output, ProviderResource, Resource, Re
 from gpufleet.errors import GpufleetError
 from gpufleet.planning.kubernetes.claims import claim_manifest, namespace_of
 from gpufleet.planning.kubernetes.manifests import manifests
-from gpufleet.planning.kubernetes.nodes import Object
+from gpufleet.planning.kubernetes.objects import Object
 from gpufleet.planning.launch import Surroundings, build_launch
 from gpufleet.records.instance import kubernetes_instance
 from gpufleet.records.kubernetes import Namespace

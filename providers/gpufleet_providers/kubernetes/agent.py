@@ -14,8 +14,7 @@ from gpufleet.hosts.client import Agent, HostError, Unreachable
 from gpufleet.hosts.exchange import Frame, Supply
 from gpufleet.hosts.transfer import Parcel
 from gpufleet.planning.kubernetes.manifests import job_label, object_name
-from gpufleet.planning.kubernetes.nodes import Object
-from gpufleet.planning.kubernetes.objects import event_text, event_time, has_run
+from gpufleet.planning.kubernetes.objects import Object, event_text, event_time, has_run
 from gpufleet.planning.kubernetes.scripts import SCRATCH
 from gpufleet.planning.kubernetes.states import Reading, read_job
 from gpufleet.records.job import JobRecord

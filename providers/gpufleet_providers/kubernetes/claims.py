@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from gpufleet.hosts.errors import HostError
 from gpufleet.planning.kubernetes.claims import MARK, VOLUME_LABEL, claim_manifest, namespace_of
-from gpufleet.planning.kubernetes.nodes import GIB, Object, quantity
-from gpufleet.planning.kubernetes.objects import UNFINISHED
+from gpufleet.planning.kubernetes.nodes import GIB, quantity
+from gpufleet.planning.kubernetes.objects import UNFINISHED, Object
 from gpufleet.records.kubernetes import Namespace
 from gpufleet.records.volume import VolumeRecord
 from gpufleet.spec.volumes import VolumeSpec

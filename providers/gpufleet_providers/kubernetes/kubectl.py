@@ -12,8 +12,7 @@ from urllib.parse import urlencode
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError, LoginRejected, Unreachable
-from gpufleet.planning.kubernetes.manifests import CONTAINER
-from gpufleet.planning.kubernetes.nodes import Object
+from gpufleet.planning.kubernetes.objects import CONTAINER, Object
 from gpufleet.records.kubernetes import Namespace
 from gpufleet.store.project import Store
 from gpufleet.tools import Program, conda_forge, find

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from io import BufferedReader
 from typing import cast
 
-from gpufleet.planning.kubernetes.manifests import ATTEMPT_LABEL, CONTAINER, object_name
-from gpufleet.planning.kubernetes.nodes import Object
-from gpufleet.planning.kubernetes.objects import container_of, event_time, seconds
+from gpufleet.planning.kubernetes.manifests import ATTEMPT_LABEL, object_name
+from gpufleet.planning.kubernetes.objects import CONTAINER, Object, container_of, event_time, seconds
 from gpufleet.planning.kubernetes.states import Evidence, needs_events, pod_of
 from gpufleet.records.job import JobRecord
 from gpufleet.records.run import RunRecord

@@ -11,8 +11,7 @@ from gpufleet.bundles.keeping import kept
 from gpufleet.bundles.progress import Meter, size_text
 from gpufleet.hosts.errors import HostError, Unreachable
 from gpufleet.planning.kubernetes.manifests import ATTEMPT_LABEL, RUN_LABEL, job_label
-from gpufleet.planning.kubernetes.nodes import has_ended
-from gpufleet.planning.kubernetes.objects import annotations, container_of, has_run
+from gpufleet.planning.kubernetes.objects import annotations, container_of, has_ended, has_run
 from gpufleet.planning.kubernetes.scripts import SCRATCH, go_ahead
 from gpufleet.planning.kubernetes.states import ENDING, STARTED, Reading
 from gpufleet.records.base import utc_now

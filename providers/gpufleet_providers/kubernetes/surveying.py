@@ -13,8 +13,8 @@ from gpufleet.planning.demand import Demand, Unplaceable
 from gpufleet.planning.kubernetes import support
 from gpufleet.planning.kubernetes.choice import admitting_fleets, choose, has_no_other_place
 from gpufleet.planning.kubernetes.manifests import job_label
-from gpufleet.planning.kubernetes.nodes import Object, read_nodes
-from gpufleet.planning.kubernetes.objects import UNFINISHED
+from gpufleet.planning.kubernetes.nodes import read_nodes
+from gpufleet.planning.kubernetes.objects import UNFINISHED, Object
 from gpufleet.planning.kubernetes.placement import Chosen, ClusterView, offers_in
 from gpufleet.records.kubernetes import Namespace
 from gpufleet.spec.fleets import FleetSpec

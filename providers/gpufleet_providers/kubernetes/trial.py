@@ -6,8 +6,7 @@ from uuid import uuid4
 
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.errors import HostError
-from gpufleet.planning.kubernetes.nodes import has_ended
-from gpufleet.planning.kubernetes.objects import container_of
+from gpufleet.planning.kubernetes.objects import container_of, has_ended
 from gpufleet_providers.kubernetes.kubectl import Kubectl
 from gpufleet_providers.steps.context import Context
 

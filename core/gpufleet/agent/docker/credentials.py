@@ -21,6 +21,11 @@ def registry_of(image: str) -> str:
     return _normalized(first) if is_host else HUB
 
 
+def login_key(registry: str) -> str:
+    """Return the name under which Docker's settings keep a registry's login."""
+    return HUB_LOGIN_KEY if registry == HUB else registry
+
+
 def auth_header(login: dict[str, str]) -> dict[str, str]:
     return {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()}
 
@@ -35,7 +40,7 @@ def host_login(registry: str, through_sudo: bool) -> dict[str, str]:
 
 
 def login_from(config: dict[str, Any], registry: str) -> dict[str, str]:
-    key = HUB_LOGIN_KEY if registry == HUB else registry
+    key = login_key(registry)
     helper = (config.get("credHelpers") or {}).get(key) or config.get("credsStore")
     found = _json_output([f"docker-credential-{helper}", "get"], key) if helper else {}
     if found.get("Secret"):

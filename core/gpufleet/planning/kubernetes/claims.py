@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpufleet.planning.demand import Demand
-from gpufleet.planning.kubernetes.nodes import Object
+from gpufleet.planning.kubernetes.objects import Object, own_metadata
 from gpufleet.planning.volumes import slots_of
 from gpufleet.records.kubernetes import KUBERNETES, ClaimMount, Namespace
 from gpufleet.records.volume import VolumeRecord
@@ -19,16 +19,12 @@ def namespace_of(region: str, namespaces: Sequence[Namespace]) -> Namespace | No
 def claim_manifest(volume: VolumeRecord, namespace: Namespace) -> Object:
     spec = volume.spec
     claim = {"accessModes": spec.access_modes, "resources": {"requests": {"storage": f"{spec.whole_gb}Gi"}}}
+    metadata = own_metadata(volume.disk_name, namespace, {VOLUME_LABEL: volume.id})
+    metadata["annotations"][MARK] = volume.mark
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
-        "metadata": {
-            "name": volume.disk_name,
-            "namespace": namespace.name,
-            "labels": {"app.kubernetes.io/managed-by": "gpufleet", VOLUME_LABEL: volume.id},
-            # Most storage is made only once a pod asks for it.
-            "annotations": {MARK: volume.mark, "pulumi.com/skipAwait": "true"},
-        },
+        "metadata": metadata,
         "spec": claim | ({"storageClassName": spec.storage_class_name} if spec.storage_class_name else {}),
     }
 
@@ -51,8 +47,7 @@ def claim_mounts(
         volume = next((o.volume for o in options if o.volume.phase not in ("failed", "deleting")), None)
         if volume is None:
             return f"volume {options[0].volume.name} {options[0].obstacle}"
-        claim = volume.disk_id or volume.disk_name
-        mounts += [ClaimMount(claim=claim, path=slot.path, read_only=volume.spec.read_only)] * (
-            slot.rank == 0
-        )
+        if slot.rank == 0:
+            claim = volume.disk_id or volume.disk_name
+            mounts.append(ClaimMount(claim=claim, path=slot.path, read_only=volume.spec.read_only))
     return mounts

@@ -5,8 +5,7 @@ import re
 import shlex
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.kubernetes.manifests import CONTAINER
-from gpufleet.planning.kubernetes.nodes import Object
+from gpufleet.planning.kubernetes.objects import CONTAINER, Object, own_metadata
 from gpufleet.records.kubernetes import Namespace
 
 _CLAIM = "/gpufleet/claim"
@@ -40,13 +39,7 @@ def cron_manifests(
     """Return the claim that keeps its logs, the Secret without its `data`, and the CronJob."""
 
     def named(api_version: str, kind: str, **body: object) -> Object:
-        metadata = {
-            "name": name,
-            "namespace": namespace.name,
-            "labels": {"app.kubernetes.io/managed-by": "gpufleet"},
-            "annotations": {"pulumi.com/skipAwait": "true"},
-        }
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+        return {"apiVersion": api_version, "kind": kind, "metadata": own_metadata(name, namespace), **body}
 
     words = shlex.join(["teardown", "visit", f"--project={project}", f"--every={every_seconds}s"])
     pod = _pod(name, image, f"{command} {words} </gpufleet/secret/briefing")

@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Mapping
 
-from gpufleet.agent.docker.credentials import HUB, HUB_LOGIN_KEY, registry_of
+from gpufleet.agent.docker.credentials import login_key, registry_of
 from gpufleet.agent.protocol import Launch, Serve
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.kubernetes.nodes import HOSTNAME, Object
+from gpufleet.planning.kubernetes.nodes import HOSTNAME
+from gpufleet.planning.kubernetes.objects import CONTAINER, MANAGED, Object, own_metadata
 from gpufleet.planning.kubernetes.placement import bounds
 from gpufleet.planning.kubernetes.scripts import OWN_FILES, SCRATCH, is_gated, job_command, own_files
 from gpufleet.planning.kubernetes.support import CHAT_PATH, user_ids
@@ -20,8 +21,6 @@ from gpufleet.spec.resources import Resources
 RUN_LABEL = "gpufleet/run"
 ATTEMPT_LABEL = "gpufleet/attempt"
 GATED = "gpufleet/gated"
-CONTAINER = "job"
-
 _SECRET_BYTES = 2**20
 
 
@@ -64,19 +63,13 @@ def manifests(run: RunRecord, launch: Launch, resources: Resources) -> list[Obje
 
 def _object(api_version: str, kind: str, run: RunRecord, suffix: str = "", **body: object) -> Object:
     assert run.pod is not None
-    metadata = {
-        "name": object_name(run) + suffix,
-        "namespace": run.pod.namespace.name,
-        "labels": _labels(run),
-        # Otherwise an update would last until the task has ended.
-        "annotations": {"pulumi.com/skipAwait": "true"},
-    }
+    metadata = own_metadata(object_name(run) + suffix, run.pod.namespace, _labels(run))
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
 
 def _labels(run: RunRecord) -> dict[str, str]:
     return {
-        "app.kubernetes.io/managed-by": "gpufleet",
+        **MANAGED,
         "app.kubernetes.io/name": object_name(run).rpartition("-")[0],
         RUN_LABEL: run.id,
         ATTEMPT_LABEL: run.job.id,
@@ -256,8 +249,7 @@ def _readiness(serve: Serve) -> Object:
 def _docker_config(launch: Launch) -> str:
     assert launch.registry and launch.image  # noqa: PT018
     login = {"username": launch.registry.username, "password": launch.registry.password}
-    registry = registry_of(launch.image)
-    return json.dumps({"auths": {HUB_LOGIN_KEY if registry == HUB else registry: login}})
+    return json.dumps({"auths": {login_key(registry_of(launch.image)): login}})
 
 
 def _encoded(texts: Mapping[str, str]) -> dict[str, str]:

@@ -4,14 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpufleet.agent.protocol import Gpu
 from gpufleet.offers import Shape
 from gpufleet.planning.capacity import Capacity
+from gpufleet.planning.kubernetes.objects import Object, has_ended
 from gpufleet.planning.kubernetes.vendors import RESOURCES, Card, card_of
-
-Object = dict[str, Any]
 
 ZONE = "topology.kubernetes.io/zone"
 HOSTNAME = "kubernetes.io/hostname"
@@ -75,10 +73,6 @@ class Node:
 def quantity(text: object) -> float:
     match = _QUANTITY.fullmatch(str(text))
     return float(match[1]) * _FACTORS.get(match[2], 0) if match else 0.0
-
-
-def has_ended(pod: Object) -> bool:
-    return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
 def read_nodes(nodes: Sequence[Object], pods: Sequence[Object]) -> list[Node]:

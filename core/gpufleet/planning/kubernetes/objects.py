@@ -1,13 +1,28 @@
-"""Reading single facts from the API's pods and events."""
+"""The API's objects: what all of ours have in common, and single facts about pods and events."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
-from gpufleet.planning.kubernetes.manifests import CONTAINER
-from gpufleet.planning.kubernetes.nodes import Object
+from gpufleet.records.kubernetes import Namespace
 
+Object = dict[str, Any]
+
+CONTAINER = "job"
+MANAGED = {"app.kubernetes.io/managed-by": "gpufleet"}
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 """A field selector for pods."""
+
+
+def own_metadata(name: str, namespace: Namespace, labels: Mapping[str, str] | None = None) -> Object:
+    return {
+        "name": name,
+        "namespace": namespace.name,
+        "labels": {**MANAGED, **(labels or {})},
+        # Otherwise an update would last until a task has ended, or until a pod has asked for a claim.
+        "annotations": {"pulumi.com/skipAwait": "true"},
+    }
 
 
 def annotations(pod: Object) -> dict[str, str]:
@@ -18,6 +33,10 @@ def container_of(pod: Object) -> Object:
     return next(
         (each for each in pod["status"].get("containerStatuses", []) if each["name"] == CONTAINER), {}
     )
+
+
+def has_ended(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
 def has_run(pod: Object) -> bool:

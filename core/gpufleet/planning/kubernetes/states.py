@@ -11,12 +11,13 @@ from gpufleet.agent.ledger import Ending
 from gpufleet.agent.protocol import Claim, JobStatus, Serving
 from gpufleet.agent.runtime import Exit
 from gpufleet.planning.kubernetes.manifests import GATED
-from gpufleet.planning.kubernetes.nodes import Object, has_ended
 from gpufleet.planning.kubernetes.objects import (
+    Object,
     age,
     annotations,
     condition,
     container_of,
+    has_ended,
     has_run,
     last_exit,
     seconds,
