@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.gateways import choose_gateway, dns_record, in_project, moving_keys, resolve_gateway
+from gpufleet.planning.gateway_choice import choose_gateway
+from gpufleet.planning.gateways import dns_record, in_project, moving_keys, resolve_gateway
 from gpufleet.planning.services.traffic import merged
 from gpufleet.records.base import utc_now
 from gpufleet.records.gateway import GatewayRecord

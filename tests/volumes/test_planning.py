@@ -9,23 +9,18 @@ from gpufleet.errors import GpufleetError
 from gpufleet.planning.demand import Demand, Rent
 from gpufleet.planning.fleet import FleetView
 from gpufleet.planning.market import Market, offers_for
-from gpufleet.planning.nodes import new_run
-from gpufleet.planning.services.replicas import new_version, publication_of
-from gpufleet.planning.volumes import (
+from gpufleet.planning.mounts import (
     Slot,
     VolumeOption,
-    about_to_take,
-    change_problem,
     check_mounts,
-    cleanup_time,
-    cost_since,
     location_problem,
     match,
-    owner,
     slots_of,
     unavailable,
-    users,
 )
+from gpufleet.planning.nodes import new_run
+from gpufleet.planning.services.replicas import new_version, publication_of
+from gpufleet.planning.volumes import about_to_take, change_problem, cleanup_time, cost_since, owner, users
 from gpufleet.records.service import ServiceRecord
 from gpufleet.records.volume import Attachment, VolumeRecord
 from gpufleet.spec.loading import parse_configuration

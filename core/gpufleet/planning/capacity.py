@@ -1,5 +1,6 @@
 """Which part of a machine a request for resources would take."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -96,8 +97,8 @@ class Capacity:
     def describe_gpus(self) -> str:
         names = [f"{gpu.name}/{gpu.partition}" if gpu.partition else gpu.name for gpu in self.gpus]
         sizes = [f":{gpu.memory_gb:.0f}GB" if gpu.memory_gb else "" for gpu in self.gpus]
-        kinds = [name + size for name, size in zip(names, sizes, strict=True)]
-        return ", ".join(f"{kind}:{kinds.count(kind)}" for kind in dict.fromkeys(kinds)) or "no GPU"
+        kinds = Counter(name + size for name, size in zip(names, sizes, strict=True))
+        return ", ".join(f"{kind}:{count}" for kind, count in kinds.items()) or "no GPU"
 
 
 def wants_gpu(resources: Resources) -> bool:

@@ -12,9 +12,9 @@ from gpufleet.planning.descriptions import GPUS_UNUSED
 from gpufleet.planning.fleet import FleetView, rents
 from gpufleet.planning.host_index import HostIndex, find_host
 from gpufleet.planning.market import Market, find_offers
+from gpufleet.planning.mounts import unavailable
 from gpufleet.planning.nodes import nodes_of
 from gpufleet.planning.sighting import Sighting
-from gpufleet.planning.volumes import unavailable
 from gpufleet.planning.wishes import tag_warnings
 from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord

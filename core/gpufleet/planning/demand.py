@@ -7,8 +7,8 @@ from gpufleet.agent.protocol import Claim
 from gpufleet.errors import GpufleetError
 from gpufleet.offers import Offer
 from gpufleet.planning.capacity import Capacity
+from gpufleet.planning.mounts import VolumeOption
 from gpufleet.planning.sighting import Sighting
-from gpufleet.planning.volumes import VolumeOption
 from gpufleet.records.fleet import Ceiling
 from gpufleet.records.instance import LOCAL
 from gpufleet.spec.resources import Resources

@@ -1,10 +1,10 @@
-"""What a gateway needs, what of its configuration is honoured, and which gateway a service gets."""
+"""What a gateway needs, and what of its configuration is honoured."""
 
 import ipaddress
 import os
 import re
 import ssl
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpufleet.errors import GpufleetError
@@ -15,13 +15,13 @@ from gpufleet.records.gateway import GatewayRecord
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.gateways import AcmeCertificate, GatewaySpec
 from gpufleet.spec.interpolation import interpolate
-from gpufleet.spec.services import ServiceSpec
 from gpufleet.spec.text import Unreadable, read_text
 
 PORTS = (80, 443)
 MODELS_LABEL = "gateway"
 """The subdomain of the routes that all models share."""
 
+_RENTAL_KEYS = ("backend", "region", "instance_type", "tags")
 _SMALL_MACHINE = {"cpu": "1..", "memory": "1GB..", "disk": "10GB..", "gpu": "0.."}
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _MAX_DOMAIN_LENGTH = 200
@@ -96,8 +96,7 @@ def moving_keys(before: GatewaySpec, after: GatewaySpec) -> list[str]:
         assert new
         same = (old.hostname, old.port or 22, old.user) == (new.hostname, new.port or 22, new.user)
         return [] if same else ["ssh_config"]
-    keys = ("ssh_config", "backend", "region", "instance_type", "tags")
-    return [key for key in keys if getattr(before, key) != getattr(after, key)]
+    return [key for key in ("ssh_config", *_RENTAL_KEYS) if getattr(before, key) != getattr(after, key)]
 
 
 def gateway_warnings(spec: GatewaySpec, offers: Sequence[Offer]) -> Iterator[str]:
@@ -117,8 +116,9 @@ def gateway_warnings(spec: GatewaySpec, offers: Sequence[Offer]) -> Iterator[str
                 "Let's Encrypt must reach ports 80 and 443 from the internet. "
                 "If it cannot, set `certificate: {type: internal}`."
             )
-        keys = ("backend", "region", "instance_type", "tags")
-        yield from (f"`{key}` has no effect beside `ssh_config`." for key in keys if getattr(spec, key))
+        yield from (
+            f"`{key}` has no effect beside `ssh_config`." for key in _RENTAL_KEYS if getattr(spec, key)
+        )
 
 
 def dns_record(domain: str, address: str) -> tuple[str, str, str]:
@@ -131,55 +131,6 @@ def should_be_default(spec: GatewaySpec, others: Sequence[GatewayRecord], was_de
     if spec.default is not None:
         return spec.default
     return was_default or not any(other.default for other in others)
-
-
-def choose_gateway(
-    service: ServiceSpec,
-    project: str,
-    gateways: Mapping[str, GatewayRecord],
-    *,
-    out_of_reach: bool = False,
-) -> GatewayRecord | None:
-    """Return the gateway that a service's `gateway` field leads to. Raises if it cannot be used."""
-    choice = service.gateway
-    if choice is False or (choice is None and out_of_reach):
-        return None
-    usable = {name: gateway for name, gateway in gateways.items() if not gateway.deleting}
-    if choice is None or choice is True:
-        found = next((gateway for gateway in usable.values() if gateway.default), None)
-        if found is None and choice:
-            raise GpufleetError(
-                f"`gateway: true` needs a default gateway, and project {project} has none. "
-                "Apply a `type: gateway` file, or run `gpufleet gateway update NAME --set-default`."
-            )
-    elif choice.project not in (None, project):
-        raise GpufleetError(f"`gateway: {choice}` is another project's, and gateways are not shared.")
-    elif (found := usable.get(choice.name)) is None:
-        raise GpufleetError(
-            f"Project {project} has no gateway named {choice.name}. `gpufleet gateway` lists them."
-        )
-    if found and (problem := _misfit(service, found, out_of_reach)):
-        raise GpufleetError(f"Gateway {found.id} {problem}, or set `gateway: false` on the service.")
-    return found
-
-
-def has_ssh(fleet: FleetSpec) -> bool:
-    """A gateway reaches replicas only through their hosts' SSH."""
-    return not (fleet.backends and set(fleet.backends) <= {"local", "kubernetes"})
-
-
-def _misfit(service: ServiceSpec, gateway: GatewayRecord, out_of_reach: bool) -> str | None:
-    if gateway.domain is None:
-        return f"has no domain. Run `gpufleet gateway update {gateway.id} --domain DOMAIN`"
-    if out_of_reach:
-        return "cannot reach replicas on this machine or on Kubernetes. Use a fleet with SSH"
-    if service.name == MODELS_LABEL:
-        return f"keeps {MODELS_LABEL}.{gateway.domain} for the routes of models. Choose another `name`"
-    if service.name and service.name.endswith("-"):
-        return "cannot make a host name that ends in a dash. Choose another `name`"
-    if service.https is True and "https" in service.model_fields_set and gateway.spec.certificate is None:
-        return "has no `certificate`, so it cannot serve `https: true`. Set `https: auto`"
-    return None
 
 
 def _refused(spec: GatewaySpec) -> Iterator[str]:

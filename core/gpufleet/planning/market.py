@@ -10,8 +10,8 @@ from gpufleet.planning.budget import budget_problem
 from gpufleet.planning.capacity import Capacity, Misfit, fit
 from gpufleet.planning.demand import Demand, Rent, Unplaceable, default_image_problem
 from gpufleet.planning.fleet import FleetView, rents
+from gpufleet.planning.mounts import location_problem
 from gpufleet.planning.offers import cheapest_first, explain_no_offer, filter_problem, fleet_offer_problem
-from gpufleet.planning.volumes import location_problem
 from gpufleet.planning.wishes import cluster_places, wish_problem, with_disk_for
 from gpufleet.records.fleet import Ceiling
 from gpufleet.records.instance import InstanceRecord, Order, Rental

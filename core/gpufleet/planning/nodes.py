@@ -1,13 +1,14 @@
 """The nodes of a run, and the record that a run begins with."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
 
 from gpufleet.planning.descriptions import describe_request
+from gpufleet.planning.mounts import slots_of
 from gpufleet.planning.queue import scheduled
-from gpufleet.planning.volumes import slots_of
 from gpufleet.records.job import JobRecord
 from gpufleet.records.run import Repetition, RunRecord
 from gpufleet.spec.ports import PortMapping
@@ -51,7 +52,7 @@ def new_run(spec: JobSpec, now: datetime, **fields: Any) -> RunRecord:
     ]
     kinds = [describe_request(node.resources) for node in nodes]
     resources = (
-        ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)) if nodes[1:] else kinds[0]
+        ", ".join(f"{count} x {kind}" for kind, count in Counter(kinds).items()) if nodes[1:] else kinds[0]
     )
     repetition = Repetition(
         retry_on=list(spec.retry.on_events) if spec.retry else [],

@@ -7,11 +7,11 @@ from gpufleet.planning.capacity import Capacity, Misfit, Portion, portion_of, ta
 from gpufleet.planning.demand import Demand, default_image_problem
 from gpufleet.planning.health import take_healthy
 from gpufleet.planning.launch import image_for
+from gpufleet.planning.mounts import location_problem
 from gpufleet.planning.offers import filter_problem
 from gpufleet.planning.privileges import reach_on
 from gpufleet.planning.services.replicas import possible_ports
 from gpufleet.planning.sighting import Sighting
-from gpufleet.planning.volumes import location_problem
 from gpufleet.records.instance import LOCAL, InstanceRecord
 from gpufleet.spec.placement import InstanceSelector
 from gpufleet.spec.runs import JobSpec

@@ -58,6 +58,9 @@ class Group(Value):
     ready_at: datetime | None = None
     """When one of its replicas last became ready."""
 
+    def bounded(self, replicas: int) -> int:
+        return min(max(replicas, self.least), self.most)
+
 
 class Version(Value):
     """What one apply asked for."""

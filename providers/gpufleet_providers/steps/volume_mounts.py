@@ -7,15 +7,8 @@ from gpufleet.agent.protocol import BlockMount
 from gpufleet.errors import GpufleetError
 from gpufleet.hosts.client import HostError, HostRefused
 from gpufleet.hosts.volumes import unmount
-from gpufleet.planning.volumes import (
-    VolumeOption,
-    about_to_take,
-    check_mounts,
-    match,
-    owner,
-    slots_of,
-    unavailable,
-)
+from gpufleet.planning.mounts import VolumeOption, check_mounts, match, slots_of, unavailable
+from gpufleet.planning.volumes import about_to_take, owner
 from gpufleet.records.base import utc_now
 from gpufleet.records.event import SYSTEM
 from gpufleet.records.instance import InstanceRecord

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpufleet.planning.demand import Demand
 from gpufleet.planning.kubernetes.objects import Object, own_metadata
-from gpufleet.planning.volumes import slots_of
+from gpufleet.planning.mounts import slots_of
 from gpufleet.records.kubernetes import KUBERNETES, ClaimMount, Namespace
 from gpufleet.records.volume import VolumeRecord
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from gpufleet.planning.calling import proxy_ports
+from gpufleet.planning.mounts import slots_of
 from gpufleet.planning.nodes import nodes_of
-from gpufleet.planning.volumes import slots_of
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.runs import DevEnvironmentSpec, JobSpec, ServiceSpec
 

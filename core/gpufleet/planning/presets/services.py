@@ -1,11 +1,11 @@
 """A candidate as a service: for a trial, and to keep."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from gpufleet.planning.presets.terms import IGNORED_KEYS, Durations
+from gpufleet.planning.services.replicas import chat_probe
 from gpufleet.records.preset import Candidate, Hardware
 from gpufleet.spec.interpolation import escape
 from gpufleet.spec.placement import Placement
@@ -51,13 +51,8 @@ def service_for(
 def for_trial(service: Mapping[str, Any], spec: PresetSpec) -> dict[str, Any]:
     """Add the limits that its host enforces with nobody connected, and keep it off any gateway."""
     durations = Durations.of(spec)
-    hello = {"model": spec.served_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     probe = {
-        "type": "http",
-        "method": "post",
-        "url": "/v1/chat/completions",
-        "headers": [{"name": "Content-Type", "value": "application/json"}],
-        "body": escape(json.dumps(hello)),
+        **chat_probe(spec.served_name, "/v1"),
         "timeout": 60,
         "interval": 1,
         # Later probes would be measured too, and could restart a server that the benchmark keeps busy.

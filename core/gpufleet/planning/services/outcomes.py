@@ -144,9 +144,7 @@ def _undone(service: ServiceRecord, now: datetime) -> ServiceRecord:
     failed, fallback = service.version, service.fallback
     assert fallback is not None
     groups = [
-        group.but(wanted=min(max(since.wanted, group.least), group.most))
-        if group.scaling and since
-        else group
+        group.but(wanted=group.bounded(since.wanted)) if group.scaling and since else group
         for group in fallback.groups
         for since in [failed.group(group.name)]
     ]

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from gpufleet.agent.protocol import HttpProbe, Serve
 from gpufleet.planning.descriptions import describe_request
-from gpufleet.planning.volumes import slots_of
+from gpufleet.planning.mounts import slots_of
 from gpufleet.records.job import JobRecord
 from gpufleet.records.replicas import Membership
 from gpufleet.records.run import Repetition, RunRecord
@@ -205,17 +205,19 @@ def serve(
     return Serve(port, probes, host_network=replica.host_network, lists_workers=replica.router == "smg")
 
 
-def _implied_probes(spec: ServiceSpec) -> list[dict[str, Any]]:
-    model = spec.model
-    if model is None or model.format != "openai":
-        return []
-    request = {"model": model.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-    probe = {
+def chat_probe(model: str, prefix: str) -> dict[str, Any]:
+    """Return the keys of a probe that asks a model for one token."""
+    request = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    return {
         "type": "http",
         "method": "post",
-        "url": escape("/".join(["", *filter(None, model.prefix.split("/")), "chat", "completions"])),
+        "url": escape("/".join(["", *filter(None, prefix.split("/")), "chat", "completions"])),
         "headers": [{"name": "Content-Type", "value": "application/json"}],
         "body": escape(json.dumps(request)),
         "timeout": 30,
     }
-    return [probe]
+
+
+def _implied_probes(spec: ServiceSpec) -> list[dict[str, Any]]:
+    model = spec.model
+    return [chat_probe(model.name, model.prefix)] if model and model.format == "openai" else []

@@ -36,8 +36,7 @@ def wanted_count(group: Group, traffic: Traffic, now: datetime, *, loading: bool
     assert scaling is not None
     # A long stream is one request in an hour, and its replica is in use all the same.
     in_use = bool(traffic.held or any(traffic.in_flight.values()))
-    needed = max(ceil(round(_load(group, traffic) / scaling.target, 6)), in_use)
-    needed = min(max(needed, group.least), group.most)
+    needed = group.bounded(max(ceil(round(_load(group, traffic) / scaling.target, 6)), in_use))
     if needed > group.wanted:
         due = group.wanted == 0 or _passed(scaling.scale_up_delay, now, group.scaled_at)
     else:

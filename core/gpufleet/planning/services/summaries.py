@@ -18,7 +18,7 @@ def summary(
     replicas = sorted(replicas, key=lambda run: run.replica.number if run.replica else 0)
     version, live = service.version, [run for run in replicas if not run.finished]
     ending, model = service.ending or _stranded(service, replicas), service.publication.model
-    status = _status(service, live) if ending is None else "terminating" if live else ending.status
+    status = _status(live) if ending is None else "terminating" if live else ending.status
     state = ServiceState(
         status=status,
         url=None if ending else url,
@@ -65,7 +65,7 @@ def _stranded(service: ServiceRecord, replicas: Sequence[RunRecord]) -> Ending |
     )
 
 
-def _status(service: ServiceRecord, live: Sequence[RunRecord]) -> str:
+def _status(live: Sequence[RunRecord]) -> str:
     statuses = {run.status for run in live}
     return next(
         (status for status in ("running", "provisioning", "submitted") if status in statuses), "pending"

@@ -79,7 +79,7 @@ def _continued(group: Group, was: Group | None) -> Group:
     if was is None:
         return group
     return group.but(
-        wanted=min(max(was.wanted, group.least), group.most),
+        wanted=group.bounded(was.wanted),
         ready_at=was.ready_at,
         proven=was.proven and was.revision == group.revision,
     )

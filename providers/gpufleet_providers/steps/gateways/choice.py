@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gpufleet.errors import GpufleetError
-from gpufleet.planning.gateways import choose_gateway, has_ssh
+from gpufleet.planning.gateway_choice import choose_gateway, has_ssh
 from gpufleet.records.gateway import GatewayRecord
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.services import ServiceSpec
