@@ -9,9 +9,12 @@ from pulumi import (
     ResourceOptions,
     ResourceTransformationArgs,
     ResourceTransformationResult,
+    log,
 )
 
 from gpufleet.errors import GpufleetError
+from gpufleet.spec.model import Spec
+from gpufleet_providers.refusal import Refusal
 from pulumi_gpufleet.scope import current_scope, plain_errors
 
 _HONOURED = frozenset(
@@ -59,6 +62,19 @@ class Component(ComponentResource):
     def _undeletable(self) -> bool:
         """Pulumi deletes by what the state says, so protection lasts until the update that lifts it is over."""
         return self._protected or bool(self._before.get("protect"))
+
+    def _written(self, kind: str, spec: Spec | None, fields: Mapping[str, object]) -> dict[str, Any]:
+        """Return its configuration as a file would have it. Keyword arguments beat the `spec`."""
+        return {**(spec.to_stored() if spec else {}), **fields, "type": kind, "name": self.name}
+
+    def _warn(self, *warnings: str) -> None:
+        for warning in warnings:
+            log.warn(warning, self)
+
+    def _refuse(self, reason: str) -> None:
+        """Fail the update, and let the rest of it go on."""
+        self._warn(reason)
+        Refusal(self.name, self._scope.project, reason, ResourceOptions(parent=self))
 
     def _hand_down(self, args: ResourceTransformationArgs) -> ResourceTransformationResult | None:
         """Pulumi applies these two to the component alone, which by itself creates and deletes nothing."""

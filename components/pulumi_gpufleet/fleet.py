@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar, Unpack
 
@@ -17,7 +17,6 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.spec.fleets import FleetSpec
 from gpufleet.spec.loading import parse_configuration
 from gpufleet.store.watcher import ensure_watcher
-from gpufleet_providers.refusal import Refusal
 from gpufleet_providers.steps.guards import outlook_for
 from gpufleet_providers.steps.machines.roster import Roster
 from pulumi_gpufleet.arguments import FleetArgs
@@ -52,7 +51,7 @@ class Fleet(Component):
         self._instances: dict[str, Instance] = {}
         with plain_errors():
             # The CLI has observed and planned already, under the fleet's lock.
-            self.roster = _roster or self._plan(_checked(name, spec, fields))
+            self.roster = _roster or self._plan(_checked(self._written("fleet", spec, fields)))
             self._setup = HostSetup(name, self._scope.context.store, self.roster.view.spec, self)
             self.declare_instances()
         nodes = self.roster.view.spec.nodes
@@ -84,8 +83,7 @@ class Fleet(Component):
 
     def _plan(self, spec: FleetSpec) -> Roster:
         scope, store = self._scope, self._scope.context.store
-        for warning in ignored(spec):
-            pulumi.log.warn(warning, self)
+        self._warn(*ignored(spec))
         # The state says which instances are this fleet's; the store has the latest word on each.
         records = [store.instances.latest(i) for i in scope.state.instances() if i.fleet == self.name]
         view = FleetView(
@@ -99,19 +97,16 @@ class Fleet(Component):
                 s.instance.label for s in roster.view.sightings if s.instance.order and not s.gone
             ]:
                 text = f"Fleet {self.name} is protected, so even idle machines bill until `protect` is lifted"
-                pulumi.log.warn(f"{text}: {', '.join(billing)}.", self)
+                self._warn(f"{text}: {', '.join(billing)}.")
         scope.rosters.append(roster)
         target = spec.nodes.target if spec.nodes else 0
         to_target = scope.state.component_outputs(TOKEN, self.name).get("target") != target
         if shortfall := roster.conform(scope.market, to_target=to_target):
-            reason = f"Fleet {self.name} cannot reach its size: {shortfall}."
-            pulumi.log.warn(reason, self)
-            Refusal(self.name, scope.project, reason, ResourceOptions(parent=self))
+            self._refuse(f"Fleet {self.name} cannot reach its size: {shortfall}.")
         if not scope.preview:
             if any(instance.order for instance in roster.declared):
                 ensure_watcher(store)
-            for notice in store.notices.take():
-                pulumi.log.warn(notice, self)
+            self._warn(*store.notices.take())
         return roster
 
     def _declare(self, record: InstanceRecord) -> None:
@@ -143,8 +138,7 @@ def _refuse_draining(fleet: FleetView) -> None:
             )
 
 
-def _checked(name: str, spec: FleetSpec | None, fields: FleetArgs) -> FleetSpec:
-    written = spec.to_stored() if spec else {}
-    checked = supported(parse_configuration({**written, **fields, "type": "fleet", "name": name}))
+def _checked(written: Mapping[str, object]) -> FleetSpec:
+    checked = supported(parse_configuration(written))
     assert isinstance(checked, FleetSpec)
     return resolve_fleet(checked, {}, os.environ, Path.cwd())

@@ -16,7 +16,7 @@ from gpufleet_providers.steps.gateways.siting import Siting, site_gateway
 from pulumi_gpufleet.arguments import SshConfigArgs
 from pulumi_gpufleet.component import Component
 from pulumi_gpufleet.instance import Instance
-from pulumi_gpufleet.scope import Scope, plain_errors
+from pulumi_gpufleet.scope import plain_errors
 
 
 class CertificateArgs(TypedDict, total=False):
@@ -65,7 +65,7 @@ class Gateway(Component):
         scope = self._scope
         with plain_errors():
             # The CLI has observed and planned already, under the gateway's lock.
-            siting = _siting or self._plan(scope, _checked(name, spec, fields, folder or Path.cwd()))
+            siting = _siting or self._plan(self._written("gateway", spec, fields), folder or Path.cwd())
         assert siting.instance
         self.record: GatewayRecord = siting.gateway
         self.instance = Instance(
@@ -79,15 +79,16 @@ class Gateway(Component):
         self.price = self.instance.price
         self.register_outputs({"address": self.address, "dns_record": self.dns_record, "price": self.price})
 
-    def _plan(self, scope: Scope, spec: GatewaySpec) -> Siting:
-        spec = in_project(spec, self.name, scope.project)
+    def _plan(self, written: Mapping[str, object], folder: Path) -> Siting:
+        scope, checked = self._scope, parse_configuration(written)
+        assert isinstance(checked, GatewaySpec)
+        spec = in_project(resolve_gateway(checked, folder), self.name, scope.project)
         siting = site_gateway(
             scope.context, spec, scope.market, scope.gateways, stack=scope.stack, preview=scope.preview
         )
         if siting.problem:
             raise GpufleetError(f"Gateway {self.name} has no machine. {siting.problem}")
-        for warning in gateway_warnings(spec, siting.offers):
-            pulumi.log.warn(warning, self)
+        self._warn(*gateway_warnings(spec, siting.offers))
         if siting.offers:
             pulumi.log.info(f"{describe_rental(siting.offers)}. It bills until it is deleted.", self)
         return siting
@@ -97,10 +98,3 @@ class Gateway(Component):
         return (
             dict(zip(("name", "type", "value"), dns_record(domain, address), strict=True)) if domain else None
         )
-
-
-def _checked(name: str, spec: GatewaySpec | None, fields: GatewayArgs, folder: Path) -> GatewaySpec:
-    written = spec.to_stored() if spec else {}
-    checked = parse_configuration({**written, **fields, "type": "gateway", "name": name})
-    assert isinstance(checked, GatewaySpec)
-    return resolve_gateway(checked, folder)

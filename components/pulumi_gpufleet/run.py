@@ -25,7 +25,6 @@ from gpufleet.records.instance import LOCAL
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.runs import DevEnvironmentSpec, JobSpec, TaskSpec
 from gpufleet_providers.kubernetes.surveying import kubernetes_choice
-from gpufleet_providers.refusal import Refusal
 from gpufleet_providers.steps.images import Push, with_image
 from gpufleet_providers.steps.placing import assign, reserve
 from gpufleet_providers.steps.volume_mounts import checked_volumes
@@ -95,12 +94,9 @@ class Run(Component):
                 return self._plan(resolved, known=known)
 
         with plain_errors():
-            inputs = RunInputs(
-                {**(spec.to_stored() if spec else {}), **fields, "type": self._kind, "name": self.name}, args
-            )
+            inputs = RunInputs(self._written(self._kind, spec, fields), args)
             self._bundle = pack(inputs.outline, Path(folder))
-        for warning in [*ignored(inputs.outline), *unsent_files(inputs.outline, Path(folder), self._bundle)]:
-            pulumi.log.warn(warning, self)
+        self._warn(*ignored(inputs.outline), *unsent_files(inputs.outline, Path(folder), self._bundle))
         # Whether the run has changed, and so needs a host, depends on the values that are still to come.
         pending = list(inputs.pending.values())
         return Output.all(*pending).apply(plan, run_with_unknowns=True) if pending else plan([])
@@ -140,9 +136,7 @@ class Run(Component):
             run = Unplaceable(["an input is missing"])
         if isinstance(run, RunRecord):
             return self._declare(run, spec, digest(spec, self._bundle, run.id))
-        reason = f"{self.name} cannot start: {run}."
-        pulumi.log.warn(reason, self)
-        Refusal(self.name, self._scope.project, reason, ResourceOptions(parent=self))
+        self._refuse(f"{self.name} cannot start: {run}.")
         if earlier and earlier.has_jobs:
             return self._declare(earlier.run, spec, earlier.digest)
         return Output.from_input(None)
@@ -186,8 +180,7 @@ class Run(Component):
         scope.promised |= needed_by(run)
         for fleet in self._fleets.values():
             fleet.declare_instances()
-        for warning in rental_warnings(spec, choices):
-            pulumi.log.warn(warning, self)
+        self._warn(*rental_warnings(spec, choices))
         if run.job.instance_id == LOCAL:
             pulumi.log.info("It runs on this machine, the built-in `local` fleet.", self)
         return run
@@ -195,8 +188,7 @@ class Run(Component):
     def _on_kubernetes(self, run: RunRecord, chosen: Chosen, may_wait: bool) -> RunRecord | Unplaceable:
         if chosen.waits and not may_wait:
             return Unplaceable([f"the suitable nodes of {chosen.place.namespace.context} are busy"])
-        for warning in chosen.warnings:
-            pulumi.log.warn(warning, self)
+        self._warn(*chosen.warnings)
         pulumi.log.info(f"It runs on {chosen.place.namespace}. {chosen.waits or ''}".strip(), self)
         return in_its_namespace(run.but(pod=chosen.place))
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Unpack
 from uuid import uuid4
 
-import pulumi
 from pulumi import Output, ResourceOptions
 
 from gpufleet.errors import GpufleetError
@@ -25,7 +24,6 @@ from gpufleet.records.replicas import Membership
 from gpufleet.records.run import RunRecord
 from gpufleet.records.service import Group, ServiceRecord
 from gpufleet.spec.runs import JobSpec, ServiceSpec
-from gpufleet_providers.refusal import Refusal
 from gpufleet_providers.route import Route
 from gpufleet_providers.steps.gateways.choice import gateway_for
 from gpufleet_providers.steps.observing import as_seen
@@ -96,8 +94,7 @@ class Service(Run):
         reason = f"{self.name} cannot start: {chosen}."
         if any(copy.alive for copy in earlier):
             reason += " Its old version goes on serving. Make room, or set `allow_downtime`."
-        pulumi.log.warn(reason, self)
-        Refusal(self.name, self._scope.project, reason, ResourceOptions(parent=self))
+        self._refuse(reason)
         alive = [copy for copy in earlier if copy.alive]
         return self._declare_all(published or service, spec, alive, routed=published is not None)
 

@@ -54,7 +54,7 @@ class TeardownJob(Component):
         super().__init__(TOKEN, name, opts, kind="teardown job")
         with plain_errors():
             store = self._scope.context.store
-            self._name, self._store, self._env = name, store, env or {}
+            self._store, self._env = store, env or {}
             self._job = f"{get_project()}/{get_stack()}/{name}"
             self._selection = [f"--project={store.project}", f"--job={self._job}"]
             install = ["install", f"--every={parse_duration(every)}s"]
@@ -101,7 +101,7 @@ class TeardownJob(Component):
 
     def _here(self, child: str, start: str, create: Input[list[str]], stdin: Input[str]) -> None:
         _pulumi_command().local.Command(
-            f"{self._name}-{child}",
+            f"{self.name}-{child}",
             create=Output.from_input(create).apply(lambda words: self._script(start, words)),
             delete=self._script(start, ["uninstall"]),
             environment=self._store.home.environment,
@@ -115,7 +115,7 @@ class TeardownJob(Component):
         host = _field(connection, "host")
         if not _field(connection, "host_key"):
             raise GpufleetError(
-                f"TeardownJob {self._name} sends cloud credentials, so its `connection` needs `host_key`: "
+                f"TeardownJob {self.name} sends cloud credentials, so its `connection` needs `host_key`: "
                 "the text of /etc/ssh/ssh_host_ecdsa_key.pub on that host."
             )
         self._require_backends(identity)
@@ -125,7 +125,7 @@ class TeardownJob(Component):
             shlex.join(["sh", "-c", setup + self._script(start, words)]) for words in (install, ["uninstall"])
         )
         timer = _pulumi_command().remote.Command(
-            f"{self._name}-timer",
+            f"{self.name}-timer",
             connection=connection,
             create=create,
             delete=delete,

@@ -58,7 +58,7 @@ class Volume(Component):
         scope = self._scope
         with plain_errors():
             # The CLI has planned it already.
-            self.record = _record or self._plan({**(spec.to_stored() if spec else {}), **fields})
+            self.record = _record or self._plan(self._written("volume", spec, fields))
         lease = VolumeLease(scope.project, self.record, delete_data, ResourceOptions(parent=self))
         is_own_claim = self.record.backend == KUBERNETES and not self.record.adopted
         claims = [declare_claim(self.record, lease.volume, self)] if is_own_claim else []
@@ -70,7 +70,7 @@ class Volume(Component):
 
     def _plan(self, written: Mapping[str, object]) -> VolumeRecord:
         scope = self._scope
-        spec = parse_configuration({**written, "type": "volume", "name": self.name})
+        spec = parse_configuration(written)
         assert isinstance(spec, VolumeSpec)
         if self._protected and isinstance(spec.auto_cleanup_duration, int):
             raise GpufleetError(
@@ -81,8 +81,7 @@ class Volume(Component):
         )
         remembered = next((volume for volume in leases if volume.name == self.name), None)
         plan = scope.plan_volume(spec, remembered)
-        for warning in [*ignored_in_volume(spec), *plan.warnings]:
-            pulumi.log.warn(warning, self)
+        self._warn(*ignored_in_volume(spec), *plan.warnings)
         if plan.action == "create":
             pulumi.log.info(f"{'Adopts' if plan.volume.adopted else 'Creates'} {plan.volume.label}.", self)
         unrecorded = scope.context.store.volumes.current(plan.volume) is None
