@@ -1,9 +1,10 @@
-"""The command line that runs a job's script. The script itself is a file, as it may hold secrets."""
+"""Text for shells. A job's script is a file and not an argument, as it may hold secrets."""
 
 from __future__ import annotations
 
 import posixpath
 import shlex
+from typing import Mapping
 
 POSIX_SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh"}
 # Without a trap, dash dies of SIGINT at once and takes with it a child that is still saving its work.
@@ -12,6 +13,10 @@ WAIT_ON_INTERRUPT = "trap exit INT"
 
 def is_posix(shell: str) -> bool:
     return posixpath.basename(shell) in POSIX_SHELLS
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
 
 
 def plain_command(shell: str, script_path: str) -> list[str]:

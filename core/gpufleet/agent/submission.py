@@ -11,7 +11,7 @@ from typing import Any
 
 from .detach import detach
 from .ledger import ClaimRecord, Ending, Job, Ledger, Starts, Status, admit, claims, release
-from .locks import try_lock
+from .locks import is_locked, try_lock
 from .machine import boot_id, cpu_count
 from .state import State
 from .wire import AgentError
@@ -76,10 +76,8 @@ def bar_job(state: State, ledger: Ledger, job_id: str, ending: Ending) -> None:
 
 
 def wake_supervisor(state: State, job: Job) -> None:
-    lock = try_lock(state.supervisor_lock(job))
-    if lock is not None:
-        os.close(lock)  # It is dead, and its pid may be another's by now.
-    elif job["supervisor_pid"]:
+    # A dead one's pid may be another's by now.
+    if is_locked(state.supervisor_lock(job)) and job["supervisor_pid"]:
         with suppress(ProcessLookupError):
             os.kill(job["supervisor_pid"], signal.SIGUSR1)
 

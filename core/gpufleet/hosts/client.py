@@ -54,12 +54,8 @@ class Agent:
     """
 
     def __init__(self, transport: Transport, archive: Archive | None = None) -> None:
-        self._transport = transport
+        self.transport = transport
         self._archive = archive or current_archive()
-
-    @property
-    def transport(self) -> Transport:
-        return self._transport
 
     def inventory(self) -> Inventory:
         """Raises HostError if a GPU probe fails."""
@@ -92,7 +88,7 @@ class Agent:
 
     def submit(self, launch: Launch) -> JobStatus:
         """Start a job, or return the status of the one that has or had its id. Raises HostRefused."""
-        uv = _own_uv() if self._transport.folder else None
+        uv = _own_uv() if self.transport.folder else None
         return self._parsed(
             JobStatus, self._call("submit", {"job_id": launch.job_id, "launch": asdict(launch), "uv": uv})
         )
@@ -137,11 +133,11 @@ class Agent:
 
     def access_command(self, job_id: str) -> list[str]:
         """Return a command whose standard streams are an SSH server in the job, once access is open."""
-        return self._transport.entrance(job_id)
+        return self.transport.entrance(job_id)
 
     def login_command(self) -> list[str] | None:
         """Return the ssh command that a tunnel to the host begins with, or None if it is not reached by SSH."""
-        return self._transport.login() if isinstance(self._transport, SshTransport) else None
+        return self.transport.login() if isinstance(self.transport, SshTransport) else None
 
     def notes(self, job_id: str) -> JobNotes:
         return self._parsed(JobNotes, self._call("notes", {"job_id": job_id}))
@@ -178,8 +174,8 @@ class Agent:
 
     def keep(self, self_teardown: SelfTeardown | None) -> str:
         """Start or reconfigure the keeper. Return what restarts it at boot: `systemd`, `cron`, `contact`."""
-        if not self._transport.rented:
-            raise HostError(f"{self._transport.name} is not rented, and only rented hosts get a keeper.")
+        if not self.transport.rented:
+            raise HostError(f"{self.transport.name} is not rented, and only rented hosts get a keeper.")
         arguments = {"self_teardown": asdict(self_teardown) if self_teardown else None}
         return str(self._call("keep", arguments, silence_seconds=SLOW_SECONDS))
 
@@ -192,7 +188,7 @@ class Agent:
     ) -> Generator[tuple[Frame, bytes], None, None]:
         """Make a call that streams. The last frame holds the result."""
         return exchange(
-            self._transport, self._archive, call, arguments, silence_seconds=silence_seconds, supply=supply
+            self.transport, self._archive, call, arguments, silence_seconds=silence_seconds, supply=supply
         )
 
     def _parsed(self, kind: type[T], result: object) -> T:
@@ -200,7 +196,7 @@ class Agent:
         try:
             return cast(T, _reader(cast(Any, kind)).validate_python(result))
         except ValidationError:
-            raise garbled(self._transport.name) from None
+            raise garbled(self.transport.name) from None
 
     def _call(
         self,
@@ -210,7 +206,7 @@ class Agent:
         total_seconds: float | None = None,
     ) -> Any:
         *_, (last, _) = exchange(
-            self._transport,
+            self.transport,
             self._archive,
             call,
             arguments,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from uuid import uuid4
 
+from gpufleet.agent.shell import exports
 from gpufleet.hosts.transports import SshTransport, Transport
 
 _SHELL = "if command -v bash >/dev/null; then exec bash -s; else exec sh -s; fi"
@@ -59,10 +60,9 @@ def run_script(
 
 
 def _program(script: str, env: Mapping[str, str], mark: str) -> str:
-    named = [name for name in env if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
-    exports = "".join(f"export {name}={shlex.quote(env[name])}\n" for name in named)
+    named = {name: value for name, value in env.items() if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)}
     # Through `eval`, so that a mistake in its syntax is a failure like any other.
-    return f"{exports}(eval {shlex.quote(script)}) </dev/null 2>&1; printf '\\n{mark}%s\\n' $?\n"
+    return f"{exports(named)}(eval {shlex.quote(script)}) </dev/null 2>&1; printf '\\n{mark}%s\\n' $?\n"
 
 
 def _command(transport: Transport) -> list[str]:

@@ -96,7 +96,7 @@ class SshTransport:
     def entrance(self, job_id: str) -> list[str]:
         # These last for hours, and a shared connection takes only ten sessions.
         variables = [f"{name}={value}" for name, value in SSH_VARIABLES.items()]
-        return ["env", *variables, *self._ssh(timeout=30, control=None), remote_entrance(job_id)]
+        return ["env", *variables, *self.login(), remote_entrance(job_id)]
 
     def login(self) -> list[str]:
         """Return the command for a connection of its own, up to and including the host's name."""
@@ -104,13 +104,13 @@ class SshTransport:
 
     def root_shell(self) -> list[str]:
         """Return a command that runs its input as root. A shared connection would keep the login's old groups."""
-        return [*self._ssh(timeout=30, control=None), ROOT_SHELL]
+        return [*self.login(), ROOT_SHELL]
 
     def fresh_login(self, remote_command: str) -> list[str]:
         """Return a command with a connection of its own. Later calls log in anew too, so get any new groups."""
         if shared := control_path(self._target, self._known_hosts):
             shared.unlink(missing_ok=True)
-        return [*self._ssh(timeout=30, control=None), remote_command]
+        return [*self.login(), remote_command]
 
     def _ssh(self, timeout: float, control: Path | None) -> list[str]:
         check_names(self._target)

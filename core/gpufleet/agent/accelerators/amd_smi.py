@@ -18,7 +18,7 @@ _UNITS_PER_GB = {"B": 1024**3, "KB": 1024**2, "MB": 1024, "GB": 1}
 
 def list_devices(probe: Probe) -> list[AmdDevice]:
     """Return the devices in the order in which the ROCm runtime counts them."""
-    tool = probe.find_tool("amd-smi", "/opt/rocm/bin")
+    tool = _find_tool(probe)
     if tool is None:
         raise ProbeError(
             "/dev/kfd exists, but /sys/class/kfd has no topology and amd-smi is neither on PATH nor in "
@@ -31,7 +31,7 @@ def list_devices(probe: Probe) -> list[AmdDevice]:
 
 def read(probe: Probe) -> dict[str, GpuReading]:
     """Return each card's readings by PCI address."""
-    tool = probe.find_tool("amd-smi", "/opt/rocm/bin")
+    tool = _find_tool(probe)
     if tool is None:
         return {}
     addresses, readings = _addresses(probe, tool), {}
@@ -46,13 +46,17 @@ def read(probe: Probe) -> dict[str, GpuReading]:
 
 
 def uncorrectable_errors(probe: Probe) -> dict[str, float | None]:
-    tool = probe.find_tool("amd-smi", "/opt/rocm/bin")
+    tool = _find_tool(probe)
     if tool is None:
         return {}
     entries = parse_entries(probe.run(tool, "metric", "--ecc", "--json"))
     counts = {str(e.get("gpu")): number(_value(e, "ecc", "total_uncorrectable_count")) for e in entries}
     addresses = _addresses(probe, tool) if any(counts.values()) else {}
     return {address: counts.get(index) for index, address in addresses.items()}
+
+
+def _find_tool(probe: Probe) -> str | None:
+    return probe.find_tool("amd-smi", "/opt/rocm/bin")
 
 
 def _addresses(probe: Probe, tool: str) -> dict[str, str]:

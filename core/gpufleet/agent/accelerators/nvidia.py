@@ -26,7 +26,7 @@ _LISTED_INSTANCE = re.compile(r"\s+MIG (\S*g\.(\d+)gb\S*) .*\(UUID: (\S+)\)")
 
 
 def detect(probe: Probe) -> list[Gpu]:
-    tool = probe.find_tool("nvidia-smi", "/usr/lib/wsl/lib")
+    tool = _find_tool(probe)
     if probe.path("/dev/nvidiactl").exists():
         if tool is None:
             raise ProbeError("/dev/nvidiactl exists, but nvidia-smi is not on PATH. Install it.")
@@ -61,7 +61,7 @@ def visibility(gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> dict[str, str | 
 
 def read(gpus: Sequence[Gpu], probe: Probe) -> dict[str, GpuReading]:
     """MIG instances have no reading, and are not among the answers."""
-    tool = probe.find_tool("nvidia-smi", "/usr/lib/wsl/lib")
+    tool = _find_tool(probe)
     return {
         row["uuid"]: GpuReading(
             percent(row["utilization.gpu"]),
@@ -76,7 +76,7 @@ def read(gpus: Sequence[Gpu], probe: Probe) -> dict[str, GpuReading]:
 
 def faults(gpus: Sequence[Gpu], probe: Probe) -> dict[str, str | None]:
     """Errors count since the driver was loaded. A card's fault is that of all its MIG instances."""
-    tool = probe.find_tool("nvidia-smi", "/usr/lib/wsl/lib")
+    tool = _find_tool(probe)
     if tool is None:
         return {}
     try:
@@ -89,6 +89,10 @@ def faults(gpus: Sequence[Gpu], probe: Probe) -> dict[str, str | None]:
         part.id: why for card, why in found.items() for part in _instances(replace(gpus[0], id=card), listing)
     }
     return {**found, **parts}
+
+
+def _find_tool(probe: Probe) -> str | None:
+    return probe.find_tool("nvidia-smi", "/usr/lib/wsl/lib")
 
 
 def _fault(row: dict[str, str]) -> str | None:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import os
-import posixpath
-import tarfile
-import time
 from typing import Any
 
 from ..cluster import require_port
+from ..docker.delivery import Delivery
 from ..docker.engine import Engine
 from ..docker.execution import Execution
 from ..docker.image_files import ImageFiles
 from ..docker.layout import find_user, user_name
-from ..locks import locked
 from ..paths import is_within
 from ..protocol import Cluster
 from ..wire import AgentError
@@ -31,31 +27,6 @@ WORKING_DIR = f"{ROOT}/work"
 """A link, as the SFTP server takes no path with a space."""
 CLIENT_DROP_IN = "/etc/ssh/ssh_config.d/gpufleet.conf"
 """For the image's own ssh, which scp and others start by its full path."""
-
-
-class Delivery:
-    """Files for a container, as the tar file that the engine takes."""
-
-    def __init__(self) -> None:
-        self._content = io.BytesIO()
-        self._archive = tarfile.TarFile(fileobj=self._content, mode="w")
-
-    def add(self, path: str, content: str | bytes | None, mode: int = 0o644, uid: int = 0) -> None:
-        """No content makes a folder."""
-        member = tarfile.TarInfo(posixpath.normpath(path).lstrip("/"))
-        data = content.encode() if isinstance(content, str) else content or b""
-        member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-        member.mode, member.uid, member.size, member.mtime = mode, uid, len(data), int(time.time())
-        self._archive.addfile(member, io.BytesIO(data))
-
-    def link(self, path: str, target: str) -> None:
-        member = tarfile.TarInfo(path.lstrip("/"))
-        member.type, member.linkname = tarfile.SYMTYPE, target
-        self._archive.addfile(member)
-
-    def send(self, engine: Engine, container: str) -> None:
-        self._archive.close()
-        engine.call("PUT", f"/containers/{container}/archive", self._content.getvalue(), path="/")
 
 
 class ContainerServer:
@@ -104,7 +75,7 @@ class ContainerServer:
     def bridge(self, outer_address: str, inner_address: str, port: int) -> None:
         """Carry connections from the container's own address to a port of its loopback."""
         door, details = self._door, self._inspect()
-        with locked(os.path.join(door.job_folder, "access.lock")):
+        with door.locked():
             if not door.read("bridge_key"):
                 os.makedirs(door.folder, 0o700, exist_ok=True)
                 make_key(door.path("bridge_key"))

@@ -6,9 +6,9 @@ import fcntl
 import os
 import shutil
 from contextlib import contextmanager, suppress
-from typing import Iterator
+from typing import ContextManager, Iterator
 
-from ..locks import try_lock
+from ..locks import is_locked, locked
 from ..private_files import drafting, replace_file
 
 FOLDER = "access"
@@ -26,6 +26,9 @@ class Door:
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
+
+    def locked(self) -> ContextManager[None]:
+        return locked(os.path.join(self.job_folder, "access.lock"))
 
     def read(self, name: str) -> str:
         """Return a file's text, which is empty if there is no such file."""
@@ -68,9 +71,6 @@ class Door:
         """Return when a connection was last known to be open: now if one is, and 0 if none ever was."""
         if not os.path.exists(self._visitors):
             return 0.0
-        lock = try_lock(self._visitors)
-        if lock is None:
+        if is_locked(self._visitors):
             os.utime(self._visitors)
-        else:
-            os.close(lock)
         return os.stat(self._visitors).st_mtime

@@ -11,8 +11,8 @@ from typing import Protocol
 
 from ..detach import role_command
 from ..ledger import Job
-from ..locks import locked
 from ..process.trace import MARK_VARIABLE
+from ..shell import exports
 from ..state import State
 from ..wire import OWN_SESSION, AgentError, describe_crash
 from .door import ENTRANCE, UNATTENDED, Door
@@ -34,7 +34,7 @@ class Server(Protocol):
 def open_access(state: State, job_id: str, public_key: str) -> dict[str, str]:
     key, door = bare_key(public_key), Door(state.job_folder(job_id))
     _running_job(state, job_id)
-    with locked(os.path.join(door.job_folder, "access.lock")):
+    with door.locked():
         job = _running_job(state, job_id)
         if not door.read(ENTRANCE):
             _install(state, job, door)
@@ -79,8 +79,8 @@ def _install(state: State, job: Job, door: Door) -> None:
     # A connection must find the engine that this call found.
     variables = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
     variables.update({"PATH": os.environ.get("PATH", os.defpath), MARK_VARIABLE: job["token"]})
-    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    door.write(ENTRANCE, f"{exports}exec {shlex.join([*command, job['status']['job_id'], OWN_SESSION])}\n")
+    connecting = shlex.join([*command, job["status"]["job_id"], OWN_SESSION])
+    door.write(ENTRANCE, f"{exports(variables)}exec {connecting}\n")
 
 
 def _server_for(state: State, door: Door, token: str) -> Server:

@@ -22,7 +22,7 @@ from ..transfer import tar_stream
 from ..transfer.cache import Cache
 from ..transfer.manifest import CONTEXT, DOCKERFILE, build_key
 from .credentials import HUB, HUB_LOGIN_KEY, registry_of
-from .engine import SUDO, Engine, EngineError, client_config
+from .engine import SUDO, Engine, EngineError, NotFound, client_config
 from .pull import local_image
 
 REPOSITORY = "gpufleet-build"
@@ -149,12 +149,10 @@ class Build:
         """Keep the images that were used last. Docker refuses to remove one that a container has."""
         with suppress(OSError), os.scandir(self._state.path("builds")) as marks:
             for mark in sorted(marks, key=lambda each: -each.stat().st_mtime)[KEPT_IMAGES:]:
-                try:
-                    self._engine.call("DELETE", f"/images/{REPOSITORY}:{mark.name}")
-                except EngineError as error:
-                    if error.status != 404:
-                        continue
-                os.unlink(mark.path)
+                with suppress(EngineError):
+                    with suppress(NotFound):
+                        self._engine.call("DELETE", f"/images/{REPOSITORY}:{mark.name}")
+                    os.unlink(mark.path)
 
 
 def base_registry(dockerfile: str, args: dict[str, str]) -> str:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import tarfile
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +11,7 @@ from ..environment import COLUMNS, ROWS, TERMINAL
 from ..paths import is_within
 from ..protocol import Launch, Mount
 from ..shell import command_with_rc_files, is_posix
+from .delivery import Delivery
 from .layout import Layout
 
 SCRIPT_PATH = "/.gpufleet/script"
@@ -83,21 +81,15 @@ def container_config(plan: Blueprint, unlimited_memlock: bool) -> dict[str, Any]
     return config
 
 
-def container_files(plan: Blueprint) -> bytes:
-    """Return a tar file of what to add to the container. A bind mount would fail on an NFS home."""
-    files: dict[str, str | None] = dict.fromkeys(plan.layout.new_folders)
-    files[HOSTFILE_PATH] = mpi_hostfile(plan.launch)
+def container_files(plan: Blueprint) -> Delivery:
+    """Return what to add to the container. A bind mount would fail on an NFS home."""
+    files, owner = Delivery(), (plan.layout.uid, plan.layout.gid)
+    for folder in plan.layout.new_folders:
+        files.add(folder, None, 0o755, *owner)
+    files.add(HOSTFILE_PATH, mpi_hostfile(plan.launch), 0o644, *owner)
     if plan.launch.script is not None:
-        files[SCRIPT_PATH] = plan.launch.script + "\n"
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w") as archive:
-        for path, text in files.items():
-            member, data = tarfile.TarInfo(path.lstrip("/")), (text or "").encode()
-            member.type, member.mode = (tarfile.DIRTYPE, 0o755) if text is None else (tarfile.REGTYPE, 0o644)
-            member.uid, member.gid, member.size = plan.layout.uid, plan.layout.gid, len(data)
-            member.mtime = int(time.time())
-            archive.addfile(member, io.BytesIO(data))
-    return content.getvalue()
+        files.add(SCRIPT_PATH, plan.launch.script + "\n", 0o644, *owner)
+    return files
 
 
 def _variables(plan: Blueprint) -> dict[str, str]:

@@ -29,6 +29,10 @@ class EngineError(AgentError):
         self.status = status
 
 
+class NotFound(EngineError):
+    """The engine has no such container, image, network or path."""
+
+
 class EngineSilent(EngineError):
     """No answer came, so nothing is known."""
 
@@ -155,6 +159,11 @@ class Engine:
         with self.open(method, url, body, timeout=timeout, query=query) as stream:
             return json.loads(stream.read_all() or b"null")
 
+    def attach(self, path: str, body: object = None, **query: object) -> Stream:
+        """Open a connection that carries a container's standard streams both ways."""
+        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
+        return self.open("POST", path, body, timeout=None, query=query, headers=upgrade)
+
     def open(
         self,
         method: str,
@@ -184,7 +193,8 @@ class Engine:
         stream = Stream(sock, response)
         if response.status >= 400:
             with stream:
-                raise EngineError(_error_text(stream.read_all()), response.status)
+                refusal = NotFound if response.status == http.client.NOT_FOUND else EngineError
+                raise refusal(_error_text(stream.read_all()), response.status)
         return stream
 
 

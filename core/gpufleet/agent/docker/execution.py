@@ -49,8 +49,7 @@ class Execution:
         return f"/exec/{made['Id']}"
 
     def _attach(self, url: str) -> Stream:
-        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
-        return self._engine.open("POST", f"{url}/start", {"Detach": False}, timeout=None, headers=upgrade)
+        return self._engine.attach(f"{url}/start", {"Detach": False})
 
 
 def _frames(stream: Stream) -> Iterator[tuple[int, bytes]]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import posixpath
 import tarfile
+from contextlib import suppress
 
-from .engine import Engine, EngineError
+from .engine import Engine, NotFound
 
 MAX_LINKS = 8
 
@@ -41,10 +42,6 @@ class ImageFiles:
             body = {"Image": self._image_id, "Entrypoint": ["none"], "HostConfig": {"NetworkMode": "none"}}
             self._engine.call("POST", "/containers/create", body, name=self._container)
         url = f"/containers/{self._container}/archive"
-        try:
-            with self._engine.open(method, url, timeout=120, query={"path": path}) as stream:
-                return stream.read_all()
-        except EngineError as error:
-            if error.status != 404:
-                raise
+        with suppress(NotFound), self._engine.open(method, url, timeout=120, query={"path": path}) as stream:
+            return stream.read_all()
         return None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import re
 import time
+from contextlib import suppress
 from typing import Any, Callable
 
 from ..protocol import RegistryLogin
 from ..runtime import JobFailed
 from .credentials import auth_header, host_login, registry_of
-from .engine import Engine, EngineError, EngineTimeout
+from .engine import Engine, EngineError, EngineTimeout, NotFound
 
 STALL_SECONDS = 600.0
 LOCAL_PATIENCE_SECONDS = 5.0
@@ -123,9 +124,6 @@ class Pull:
 
 def local_image(engine: Engine, name: str) -> dict[str, Any] | None:
     """Return Docker's description of an image, if the host has it."""
-    try:
+    with suppress(NotFound):
         return dict(engine.call("GET", f"/images/{name}/json"))
-    except EngineError as error:
-        if error.status != 404:
-            raise
     return None

@@ -32,7 +32,7 @@ from ..transfer.manifest import job_trees
 from ..transfer.view import View, load_view
 from .build import Build
 from .container import Blueprint, Capacity, container_config, container_files, resource_name, start_mark
-from .engine import Engine, EngineError, EngineSilent, EngineTimeout, Stream
+from .engine import Engine, EngineError, EngineSilent, EngineTimeout, NotFound, Stream
 from .image_files import ImageFiles
 from .layout import plan_layout
 from .network import create_network
@@ -110,9 +110,9 @@ class DockerRuntime:
         while True:
             try:
                 return self._follow()
-            except EngineError as error:
-                if error.status == 404:
-                    return Exit(None, self._log.size)
+            except NotFound:
+                return Exit(None, self._log.size)
+            except EngineError:
                 # While Docker is silent the container may run on, so it keeps its claim.
                 time.sleep(1)
 
@@ -187,7 +187,7 @@ class DockerRuntime:
         trees = job_trees(self._blobs.trees(launch.bundle)) if launch.bundle else []
         plan = replace(plan, launch=replace(launch, env={**launch.env, **repo_variables(trees, view)}))
         engine.call("POST", "/containers/create", self._describe(plan, unlimited_memlock), name=self._name)
-        engine.call("PUT", f"{self._url}/archive", container_files(plan), path="/")
+        container_files(plan).send(engine, self._name)
         lay(trees, self._blobs, ContainerGround(engine, view), report, self._note)
         if self._peers:
             self._peers.install()
@@ -213,9 +213,7 @@ class DockerRuntime:
 
     def _start(self, launch: Launch) -> None:
         engine, mark = self._engine, start_mark(launch, self._token)
-        query = {"stream": 1, "stdin": 1, "stdout": 1, "stderr": 1}
-        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
-        stream = engine.open("POST", f"{self._url}/attach", timeout=None, query=query, headers=upgrade)
+        stream = engine.attach(f"{self._url}/attach", stream=1, stdin=1, stdout=1, stderr=1)
         self._attached = (stream, OutputFilter(mark))
         engine.call("POST", f"{self._url}/start")
         if self._peers:
@@ -265,19 +263,13 @@ class DockerRuntime:
         return stream, OutputFilter(mark, skip_bytes=self._log.size - self._replay_offset)
 
     def _inspect(self) -> dict[str, Any] | None:
-        try:
+        with suppress(NotFound):
             return dict(self._engine.call("GET", f"{self._url}/json", timeout=15))
-        except EngineError as error:
-            if error.status != 404:
-                raise
         return None
 
     def _remove(self, url: str, **query: int) -> None:
-        try:
+        with suppress(NotFound):
             self._engine.call("DELETE", url, None, 300, **query)
-        except EngineError as error:
-            if error.status != 404:
-                raise
 
     def _note(self, text: str) -> None:
         note(self._folder, text)

@@ -18,7 +18,7 @@ from ..cluster import mpi_hostfile, network_variables, note_trouble
 from ..detach import detach
 from ..job_log import log_size
 from ..ledger import Job
-from ..locks import locked, try_lock
+from ..locks import is_locked, locked, try_lock
 from ..machine import LINUX, boot_id
 from ..metrics.samples import Usage
 from ..metrics.usage import process_usage
@@ -106,7 +106,7 @@ class ProcessRuntime:
             self._listen_for_peers()
 
     def alive(self) -> bool:
-        return self._relay_lives() or self._main_lives()
+        return is_locked(self._relay_lock) or self._main_lives()
 
     def wait(self) -> Exit:
         with locked(self._relay_lock):
@@ -176,12 +176,6 @@ class ProcessRuntime:
         # On Linux a living relay is the ancestor of them all, and nobody's environment has to be read.
         trace = self._trace()
         return job_processes(trace, None if LINUX and _lives(trace.get("relay")) else self._job["token"])
-
-    def _relay_lives(self) -> bool:
-        lock = try_lock(self._relay_lock)
-        if lock is not None:
-            os.close(lock)
-        return lock is None
 
     def _main_lives(self) -> bool:
         return _lives(self._trace().get("main"))

@@ -12,6 +12,7 @@ from ..detach import role_command
 from ..environment import for_agent
 from ..locks import locked
 from ..private_files import replace_file
+from ..shell import exports
 from ..state import State
 
 SCRIPT = "replicas.sh"
@@ -35,7 +36,9 @@ def arrange_return(state: State, leaving: str | None = None) -> bool:
         with suppress(OSError):
             # An archive is kept for as long as its job lasts.
             command = role_command(sys.executable, archives[-1], "revive", state.folder)
-            exports = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in for_agent(os.environ).items())
-            replace_file(script, f"{exports}cd / && exec {shlex.join(command)} </dev/null >/dev/null 2>&1\n")
+            variables = exports(for_agent(os.environ))
+            replace_file(
+                script, f"{variables}cd / && exec {shlex.join(command)} </dev/null >/dev/null 2>&1\n"
+            )
             return arrange_start_at_boot(script, REPLICAS) != "contact"
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 
 from ..state import State
 from ..wire import HEARTBEAT_SECONDS, AgentError, Caller
@@ -43,13 +44,10 @@ def place_bundle(state: State, caller: Caller, job_id: str, bundle: str) -> list
 def remove_kept_container(job_folder: str) -> None:
     view = load_view(job_folder)
     if view and view.container and view.has_outputs:
-        from ..docker.engine import Engine, EngineError
+        from ..docker.engine import Engine, NotFound
 
-        try:
+        with suppress(NotFound):
             Engine.find().call("DELETE", f"/containers/{view.container}", force=1, v=1)
-        except EngineError as error:
-            if error.status != 404:
-                raise
 
 
 def _ground(view: View) -> Ground:
