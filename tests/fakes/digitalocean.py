@@ -41,6 +41,11 @@ class FakeDigitalOcean(FakeCloud):
     def list_sizes(self, request):
         return self.paged(request, "sizes", [_size(size) for size in self.sizes])
 
+    @route("GET", "/volumes")
+    def list_volumes(self, request):
+        """Doctor asks every account, also one that has never had a volume."""
+        return self.paged(request, "volumes", [])
+
     @route("GET", "/droplets")
     def list_droplets(self, request):
         gpus = request.query.get("type") == "gpus"
