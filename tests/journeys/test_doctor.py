@@ -197,7 +197,9 @@ def test_what_a_dead_update_left_in_a_stack_is_cleared(user, context):
 
     store = context.store
     spec = store.keys.unseal(store.fleets.get("pool").sealed_spec)
-    store.fleets.change("pool", lambda f: f.but(sealed_spec=store.keys.seal({**spec, "nodes": 2})))
+    store.fleets.change(
+        "pool", lambda f: f.but(sealed_spec=store.keys.seal({**spec, "nodes": 2}), outline=None)
+    )
     assert "has 0 of its 2 instances" in troubles(context, "drift")
     assert examine(context).safe_repairs == []
     store.fleets.remove("pool")

@@ -13,7 +13,7 @@ from gpufleet.planning.fleet import FleetView, rents, wanted_hosts
 from gpufleet.planning.market import Market
 from gpufleet.planning.queue import in_order
 from gpufleet.records.base import utc_now
-from gpufleet.records.fleet import Ceiling, FleetRecord
+from gpufleet.records.fleet import Ceiling, FleetOutline, FleetRecord
 from gpufleet.records.instance import LOCAL, InstanceRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.fleets import FleetSpec
@@ -33,6 +33,19 @@ RETRY_AFTER = timedelta(minutes=1)
 
 def fleet_spec(store: Store, fleet: FleetRecord) -> FleetSpec:
     return FleetSpec.from_stored(store.keys.unseal(fleet.sealed_spec))
+
+
+def fleet_outline(store: Store, fleet: FleetRecord) -> FleetOutline:
+    return fleet.outline or _outline(fleet_spec(store, fleet))
+
+
+def _outline(spec: FleetSpec) -> FleetOutline:
+    return FleetOutline(
+        own_hosts=None if rents(spec) else len(wanted_hosts(spec)),
+        least=spec.nodes.min if spec.nodes else 0,
+        most=spec.nodes.max if spec.nodes else None,
+        has_budget=spec.budget is not None,
+    )
 
 
 def require_fleet(store: Store, name: str) -> FleetRecord:
@@ -81,7 +94,13 @@ def apply_fleet(context: Context, spec: FleetSpec, ceiling: Ceiling | None, *, c
         created_at = before.created_at if before else utc_now()
         sealed = store.keys.seal(spec.to_stored())
         store.fleets.put(
-            FleetRecord(id=spec.name, sealed_spec=sealed, created_at=created_at, ceiling=ceiling)
+            FleetRecord(
+                id=spec.name,
+                sealed_spec=sealed,
+                outline=_outline(spec),
+                created_at=created_at,
+                ceiling=ceiling,
+            )
         )
         if changed:
             what = "updated" if before else "created"
@@ -126,13 +145,12 @@ def needs_update(store: Store, fleet: FleetRecord) -> bool:
     state = store.checkpoints.read(fleet_stack(fleet.id)) or StackState()
     if {i.id for i in state.instances()} != {i.id for i in instances}:
         return not any(instance.leaving for instance in instances)
-    spec = fleet_spec(store, fleet)
-    if not rents(spec):
-        return sum(instance.rental is None for instance in instances) < len(wanted_hosts(spec))
-    assert spec.nodes is not None
+    outline = fleet_outline(store, fleet)
+    if outline.own_hosts is not None:
+        return sum(instance.rental is None for instance in instances) < outline.own_hosts
     useful = sum(not (instance.leaving or instance.policy.draining) for instance in instances)
-    has_room = spec.nodes.max is None or len(instances) < spec.nodes.max
-    return fleet.ceiling is not None and has_room and useful < spec.nodes.min
+    has_room = outline.most is None or len(instances) < outline.most
+    return fleet.ceiling is not None and has_room and useful < outline.least
 
 
 def delete_fleet(context: Context, name: str, *, wait: bool = True) -> None:

@@ -12,7 +12,7 @@ from gpufleet.records.instance import InstanceRecord
 from gpufleet.records.run import RunRecord
 from gpufleet.spec.budget import Budget
 from gpufleet.store.project import Store
-from gpufleet_control.infrastructure.fleets import fleet_spec
+from gpufleet_control.infrastructure.fleets import fleet_outline, fleet_spec
 from gpufleet_control.reports.listings import list_runs
 from gpufleet_providers.steps.context import Context
 
@@ -66,14 +66,15 @@ def with_past_replicas(store: Store, listed: Sequence[RunRecord]) -> list[RunRec
 
 def budget_uses(store: Store) -> list[BudgetUse]:
     """Read the ledger only if there is a budget."""
-    if not (store.settings().budget or any(fleet_spec(store, fleet).budget for fleet in store.fleets.all())):
+    fleets = (fleet_outline(store, fleet) for fleet in store.fleets.all())
+    if not (store.settings().budget or any(fleet.has_budget for fleet in fleets)):
         return []
     return _budgets(store, store.instances.ledger(), utc_now())
 
 
 def _budgets(store: Store, rentals: list[InstanceRecord], now: datetime) -> list[BudgetUse]:
     owners = [(f"project {store.project}", store.settings().budget, rentals, store.volumes.ledger())]
-    for fleet in store.fleets.all():
+    for fleet in (each for each in store.fleets.all() if fleet_outline(store, each).has_budget):
         own = [rental for rental in rentals if rental.fleet_key == fleet.id]
         owners.append((f"fleet {fleet.id}", fleet_spec(store, fleet).budget, own, []))
     return [

@@ -19,12 +19,10 @@ from gpufleet_control.access.aliases import tend_aliases
 from gpufleet_control.infrastructure.fleets import delete_fleet, needs_update, update_fleet
 from gpufleet_control.infrastructure.gateways import gateway_work
 from gpufleet_control.presets.records import stop_abandoned_trials
-from gpufleet_control.runs.starting import start
 from gpufleet_control.stacks.engine import fleet_stack, hold_stack, is_being_updated, run_stack, stack_lock
 from gpufleet_control.upkeep.announcing import announce, note_budgets
 from gpufleet_control.upkeep.volume_upkeep import tend_volumes, volume_work
 from gpufleet_control.watcher.needs import is_for_a_teammate, namespaces_of
-from gpufleet_providers.kubernetes.steering import delete_leftovers
 from gpufleet_providers.steps.collecting import conclude
 from gpufleet_providers.steps.context import Context
 from gpufleet_providers.steps.jobs import peer_addresses, submission_lock
@@ -137,12 +135,12 @@ def _starts(store: Store, head_start: timedelta, freed: bool) -> Iterator[Update
     if freed or any(run.waiting is None or run.waiting.try_at <= now for run in queue):
         # When one run's turn comes, those ahead of it are tried first.
         yield from (
-            Update(f"run {run.name}", partial(start, run=run, wait=False, grow=False)) for run in queue
+            Update(f"run {run.name}", partial(_start, run=run, wait=False, grow=False)) for run in queue
         )
         # Read again only now, after those have run: the ones that asked their fleets for a machine.
         for run in queue:
             if (latest := store.runs.live.get(run.id)) and latest.renting_in:
-                yield Update(f"run {run.name}", partial(start, run=latest, wait=False))
+                yield Update(f"run {run.name}", partial(_start, run=latest, wait=False))
 
 
 def is_being_placed(store: Store) -> bool:
@@ -183,6 +181,13 @@ def _stalled(store: Store, run: RunRecord) -> bool:
     return not sending and utc_now() > run.submitted_at + ABANDONED_AFTER
 
 
+def _start(context: Context, run: RunRecord, *, wait: bool, grow: bool = True) -> None:
+    # The watcher only lists updates, and leaves them to a subprocess, so it need not hold their code.
+    from gpufleet_control.runs.starting import start
+
+    start(context, run, wait=wait, grow=grow)
+
+
 def _update_fleet(context: Context, name: str) -> None:
     with hold_stack(context, fleet_stack(name), wait=False) as stack:
         update_fleet(context, stack, name)
@@ -193,6 +198,8 @@ def _conclude(context: Context, run: RunRecord) -> None:
 
 
 def _remove_stack(context: Context, name: str) -> None:
+    from gpufleet_providers.kubernetes.steering import delete_leftovers
+
     with hold_stack(context, name, wait=False) as stack:
         if (run := context.store.runs.get(name.removeprefix(run_stack("")))) and run.pod:
             delete_leftovers(context, run)

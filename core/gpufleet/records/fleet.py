@@ -26,10 +26,22 @@ class Ceiling(Value):
         return offer.price <= self.price and offer.minimum_charge <= self.minimum_charge
 
 
+class FleetOutline(Value):
+    """What reconcile asks of a fleet's spec again and again. It holds no secret."""
+
+    own_hosts: int | None
+    """How many hosts it names. None for a fleet that rents."""
+    least: int
+    most: int | None
+    has_budget: bool
+
+
 class FleetRecord(Record):
     """A fleet that was applied with the CLI. Its id is its name."""
 
     sealed_spec: str
+    outline: FleetOutline | None = None
+    """Spares the watcher from decrypting the spec, and the memory that a cipher takes."""
     created_at: datetime
     ceiling: Ceiling | None = None
     """For the machines that keep the fleet at `nodes.min`. With none, none is rented unasked."""
