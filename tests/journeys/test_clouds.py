@@ -56,6 +56,7 @@ def admits(address, port):
     return True
 
 
+@pytest.mark.extended
 def test_a_cluster_job_falls_over_to_another_cloud_and_its_machines_go_by_themselves(user, lab):
     with FakeDigitalOceanWithVolumes(lab) as sold_out, FakeLambda(lab) as other, FakeVultr(lab) as down:
         sold_out.sell_out()

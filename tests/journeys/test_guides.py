@@ -83,6 +83,7 @@ def guide(name):
     return shared_path(f"corpus/guides/{name}.yml")
 
 
+@pytest.mark.extended
 def test_every_task_and_dev_environment_runs(pip_wheel, visitor, lab_hotaisle, web):
     assert {
         path.stem for pattern in ("task-*", "dev-*") for path in guide("config").parent.glob(pattern)

@@ -1,5 +1,7 @@
 """Users' own Pulumi programs."""
 
+import pytest
+
 PROGRAM = """
     fleet = Fleet("pool", nodes="0..1", idle_duration="1h", resources={{"gpu": "MI300X:1"}})
     first = Task("first", fleet=fleet, image="{image}", commands=["echo ran >> /log/first"], volumes=["/srv:/log"])
@@ -15,6 +17,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.extended
 def test_outputs_are_accepted_a_task_runs_once_until_changed_and_destroy_leaves_nothing(user, cloud, lab):
     user.program(PROGRAM.format(image=lab.IMAGE, word="one"))
 

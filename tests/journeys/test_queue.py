@@ -17,6 +17,7 @@ def make_due(user, name):
     user.store.runs.change(run, lambda r: r.but(wait=r.wait.but(not_before=now, try_at=now)))
 
 
+@pytest.mark.extended
 def test_a_freed_host_takes_the_next_run_by_priority(user, lab, gpu_task):
     host = lab.start_host(gpus=1)
     ssh = {"user": "root", "identity_file": str(host.identity_file), "hosts": [host.address]}

@@ -65,6 +65,7 @@ def test_blocks_give_jobs_disjoint_devices_and_a_busy_fleet_is_not_deleted(user,
     assert host.run("docker ps -aq") == ""
 
 
+@pytest.mark.extended
 def test_container_fields_take_effect(user, lab):
     host, registry = lab.start_host(gpus=0), lab.registry()
     registry.push("team/app:1", lab.IMAGE)

@@ -130,6 +130,7 @@ def server(lab):
     return host
 
 
+@pytest.mark.extended
 def test_cron_deletes_an_idle_machine_with_no_shell_variables(user, cloud, server, monkeypatch):
     user.home = server.folder / "home"
     use_variable_for_key(user, cloud)

@@ -14,6 +14,7 @@ def test_tasks_on_a_cluster(tenant, cluster):
     stories.nodes_meet_and_share_a_claim(tenant, cluster, kept)
 
 
+@pytest.mark.extended
 def test_a_dev_environment_and_a_service_on_a_cluster(caddy, tenant, cluster):
     stories.a_dev_environment_is_entered_and_stopped(tenant, cluster)
     stories.a_service_is_served_restarted_and_updated(tenant, cluster)

@@ -50,6 +50,7 @@ def read_until(process, text):
     raise AssertionError("".join(seen))
 
 
+@pytest.mark.extended
 def test_a_search_on_a_rented_machine_outlives_bad_candidates_and_a_kill(caddy, user, cloud, lab):
     proposals = (
         {"commands": ["id"], "privileged": True},

@@ -53,6 +53,7 @@ def test_the_guides_services_answer_with_the_token_and_not_without(caddy, user, 
     assert len(cloud.history) == 1
 
 
+@pytest.mark.extended
 def test_a_request_wakes_a_service_which_grows_its_fleet_and_gives_it_back(service, user, cloud, lab):
     user.env["GPUFLEET_WATCH"] = "1"
     user.apply(user.fleet(nodes="0..3", idle_duration=1))

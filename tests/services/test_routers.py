@@ -27,6 +27,7 @@ def router_packages():
     return folder
 
 
+@pytest.mark.extended
 def test_the_routers_list_follows_the_ready_workers(router_packages, service, user, lab):
     hosts = [lab.start_host(docker=False, cpus=8, shown=[router_packages]) for _ in range(2)]
     ssh = {"user": "root", "identity_file": str(hosts[0].identity_file), "hosts": [h.address for h in hosts]}
