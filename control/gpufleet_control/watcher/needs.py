@@ -25,7 +25,7 @@ def resume_watching(store: Store) -> None:
 
 def needs_watching(store: Store) -> bool:
     return bool(
-        any(instance.rental for instance in store.instances.live.all())
+        _has_rentals(store)
         or store.instances.given_up.keys()
         or store.services.keys()
         or _runs_to_watch(store)
@@ -37,7 +37,7 @@ def needs_watching(store: Store) -> bool:
 def teardown_obstacles(store: Store) -> list[str]:
     """Listings do not read the settings, without which the watcher can give no machine back."""
     try:
-        if any(instance.rental for instance in store.instances.live.all()):
+        if _has_rentals(store):
             store.settings()
     except GpufleetError as error:
         return [f"Idle machines cannot be deleted, and go on billing, until this is mended. {error}"]
@@ -51,6 +51,10 @@ def instances_to_watch(store: Store) -> list[InstanceRecord]:
     fleets = {fleet for run in in_order(runs, utc_now()) for fleet in run.fleets}
     instances = [*store.instances.live.all(), BUILT_IN, *namespaces_of(runs)]
     return [i for i in instances if not i.home and (i.rental or i.id in hosts or i.fleet_key in fleets)]
+
+
+def _has_rentals(store: Store) -> bool:
+    return any(instance.rental for instance in store.instances.live.all())
 
 
 def _runs_to_watch(store: Store) -> list[RunRecord]:

@@ -71,11 +71,11 @@ class Locks:
 
         with self._gate.passing():
             lock = FileLock(self._path(wait.name, ".lock"), mode=0o600)
-            while not lock.is_locked:
+            while True:
                 with suppress(Timeout):
                     lock.acquire(timeout=_GLANCE_SECONDS, poll_interval=0.02)
-                if not lock.is_locked:
-                    wait.go_on(partial(self.holder, wait.name), "its lock goes with it")
+                    break
+                wait.go_on(partial(self.holder, wait.name), "its lock goes with it")
             note = self._path(wait.name, ".holder")
             try:
                 with suppress(OSError):  # A full disk must not stop a teardown.
